@@ -11,7 +11,7 @@ import statistics
 import torch
 
 from moe_plugin.bench import contestants
-from moe_plugin.bench.idle_drivers import IdleDriver, install_idle_drivers
+from moe_plugin.bench.idle_gpu import IdleGpu, idle_gpu
 from moe_plugin.bench.measure import autograd_step
 from moe_plugin.bench.peers import Experts
 from moe_plugin.bench.results import Result, Task
@@ -26,9 +26,9 @@ _CPU = torch.device("cpu")
 
 
 def race(task: Task) -> list[Result]:
-    drivers = install_idle_drivers()
+    gpu = idle_gpu()
     work = _workload(task.shape, 256, task.dtype)  # one whole tile wide
-    runnable = [name for name in contestants.runnable_backends(work.problem) if name in drivers]
+    runnable = [n for n in contestants.runnable_backends(work.problem) if n in gpu.backends]
     backends = task.backends or runnable
     if not backends or not set(backends) <= set(runnable):
         raise SettingError(
@@ -52,8 +52,8 @@ def race(task: Task) -> list[Result]:
         for each in timed
     ]
     for result in results:
-        if (name := result.contestant) in drivers and result.failure is None:
-            count = functools.partial(_count, result, drivers[name], *experts[name])
+        if (name := result.contestant) in backends and result.failure is None:
+            count = functools.partial(_count, result, gpu, *experts[name])
             result.failure = attempt(name, count)
             if "loop" in host_ms:
                 result.speedup["loop"] = host_ms["loop"] / host_ms[name]
@@ -65,13 +65,13 @@ def _workload(shape: Shape, width: int, dtype: torch.dtype) -> Workload:
     return Workload(dataclasses.replace(shape, **sizes), dtype, _CPU)  # type: ignore[arg-type]
 
 
-def _count(result: Result, driver: IdleDriver, experts: Experts, work: Workload) -> None:
-    launches, kernels = driver.launches, len(driver.kernels)
+def _count(result: Result, gpu: IdleGpu, experts: Experts, work: Workload) -> None:
+    launches, kernels = gpu.launches, gpu.kernels_loaded
     autograd_step(experts, work, work.balanced, unmarked)
-    result.launches = driver.launches - launches
+    result.launches = gpu.launches - launches
     # Triton would specialise on an integer that is 1, or a multiple of 16.
     for rows in (1, 16, 17, 129, 1024):
         other = Workload(dataclasses.replace(work.shape, rows=rows), work.dtype, _CPU)
         for counts in (other.balanced, other.skewed):
             autograd_step(experts, other, counts, unmarked)
-    result.compilations = len(driver.kernels) - kernels
+    result.compilations = gpu.kernels_loaded - kernels

@@ -11,6 +11,7 @@ import torch
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.bench.contestants import PEERS
+from moe_plugin.bench.idle_gpu import idle_driver_for_new_processes
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, call_in, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
@@ -64,7 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
-    with contextlib.closing(Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)) as worker:
+    worker = Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)
+    driver = idle_driver_for_new_processes if options.mode == "host" else contextlib.nullcontext
+    with driver(), contextlib.closing(worker):
         tasks = _tasks(options, worker)
         if options.tune is not None:
             from moe_plugin.bench.tune import run_tuning

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -23,11 +22,11 @@ def emulated_gpu(
 ) -> Iterator[Device]:
     """Inside, `backend="cuda"` takes tensors on the CPU."""
     device = Device(arch, num_sms, schedule)
-    bindings, stream = Driver(device, sources), SimpleNamespace(cuda_stream=STREAM)
+    bindings = Driver(device, sources)
     with (
         mock.patch.object(driver, "cu", bindings),
         mock.patch.object(compiler, "compiled", compiled),
-        mock.patch.object(torch.cuda, "current_stream", return_value=stream),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=STREAM, create=True),
         mock.patch.object(support, "_target", return_value=(arch, num_sms)),
         mock.patch.object(launch, "Arguments", _reporting_to(device)),
     ):

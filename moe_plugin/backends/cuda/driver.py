@@ -41,7 +41,7 @@ class Driver:
         """On torch's current stream. The kernel has one parameter, which the driver copies."""
         function = self.functions.get(kernel) or self._load(kernel)
         shape = (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # builds no `Stream`
         parameters = ctypes.c_char_p(arguments)
         self._call(cu.cuLaunchKernel, function, *shape, stream, ctypes.addressof(parameters), 0)
 
