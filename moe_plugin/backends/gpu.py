@@ -9,7 +9,7 @@ from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.interface import Destination, Problem
 from moe_plugin.errors import SettingError
 
-_MAX_ROWS = 2**30  # the reach of a ragged tensor map
+MAX_ROWS = 2**30  # the reach of a ragged tensor map
 # Ours first. Jobs that overlap communication often set Transformer Engine's already.
 _SM_MARGINS = ("MOE_PLUGIN_SM_MARGIN", "NVTE_EXT_MARGIN_SM")
 
@@ -41,10 +41,12 @@ def usable_sms(num_sms: int) -> int:
 
 def device_counts(counts: Tensor, num_rows: int, device: torch.device) -> Tensor:
     """The counts as a planning kernel reads them."""
-    if num_rows > _MAX_ROWS:
-        raise ValueError(f"x has {num_rows} rows; pass at most {_MAX_ROWS} in one call.")
+    if num_rows > MAX_ROWS:
+        raise ValueError(f"x has {num_rows} rows; pass at most {MAX_ROWS} in one call.")
+    if counts.device == device and counts.dtype == torch.int64:
+        return counts.contiguous()
     # Host counts are copied first: the caller may reuse a pinned buffer before the upload.
-    counts = counts.to(torch.int64, copy=counts.device != device).contiguous()
+    counts = counts.to(torch.int64, copy=True).contiguous()
     return counts.to(device, non_blocking=True)
 
 

@@ -75,8 +75,7 @@ def _is_finite_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """What a backend is asked to run. Nothing in it depends on R or on the counts."""
 
     num_experts: int

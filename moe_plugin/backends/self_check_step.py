@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +36,8 @@ def first_difference(kernels: Any) -> str:
     """Shrinks the kernels' problem, which keeps the tiles that the real one was given."""
     counts, hidden, width = _FP8 if kernels.problem.fp8 else _PLAIN
     sizes = {"num_experts": len(counts), "hidden_size": hidden, "ffn_hidden_size": width}
-    kernels.problem, kernels.num_sms = replace(kernels.problem, **sizes), _SMS
-    on_cpu = replace(kernels.problem, device=torch.device("cpu"))
+    kernels.problem, kernels.num_sms = kernels.problem._replace(**sizes), _SMS
+    on_cpu = kernels.problem._replace(device=torch.device("cpu"))
     wanted = _step((TorchFp8Kernels if on_cpu.fp8 else TorchKernels)(on_cpu), on_cpu, counts, None)
     for name, actual in _step(kernels, kernels.problem, counts, wanted["h"]).items():
         rows = slice(sum(counts) if name == "h" else None)  # the rest of h is unspecified

@@ -1,10 +1,9 @@
 """How GPU kernels find each expert's tensor, in either layout and wherever it lies."""
 
-import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,7 +41,7 @@ def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
     """Find every expert's tensor, or return None if the kernels cannot use them where they lie."""
     if isinstance(tensors, Tensor):
         base = tensors
-        tables = _even_tables(base.shape[0], base.stride(0) * base.itemsize, base.device)
+        tables = _even_tables(base.shape[0], base.stride()[0] * base.itemsize, base.device)
         contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
     else:
         addresses = [tensor.data_ptr() for tensor in tensors]
@@ -70,17 +69,33 @@ def _readable(tensors: ExpertTensors, matrices: bool) -> Slots:
     return slots
 
 
-@contextlib.contextmanager
-def writable(destination: Destination | None, matrices: bool) -> Iterator[Slots | None]:
-    """The destination's slots or, if kernels cannot reach it, those of a copy, written back."""
-    if destination is None:
-        yield None
-    elif slots := locate(destination.tensors, matrices):
-        yield slots
-    else:
-        copy = _staged(destination.tensors)
-        yield locate(copy, matrices)
-        torch._foreach_copy_(list(destination.tensors), list(copy))
+class Writable:
+    """Gives a wgrad the slots of its weight and its bias destinations.
+
+    If kernels cannot reach one, they get a copy, which is written back on the way out.
+    """
+
+    def __init__(self, weight: Destination | None, bias: Destination | None) -> None:
+        self._copies: list[tuple[ExpertTensors, Tensor]] = []
+        self._slots = (
+            weight and self._locate(weight.tensors, matrices=True),
+            bias and self._locate(bias.tensors, matrices=False),
+        )
+
+    def __enter__(self) -> tuple[Slots | None, Slots | None]:
+        return self._slots
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            for tensors, copy in self._copies:
+                torch._foreach_copy_(list(tensors), list(copy))
+
+    def _locate(self, tensors: ExpertTensors, matrices: bool) -> Slots | None:
+        if slots := locate(tensors, matrices):
+            return slots
+        copy = _staged(tensors)
+        self._copies.append((tensors, copy))
+        return locate(copy, matrices)
 
 
 # Keyed by distances, not addresses: a stacked tensor needs no upload wherever it is allocated,

@@ -1,7 +1,6 @@
 """Who can take part, and how each is built."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -53,12 +52,12 @@ def build_experts(name: str, work: Workload) -> Experts:
 def backend_and_problem(name: str, work: Workload) -> tuple[str, Problem]:
     """What one of our contestants runs."""
     fp8 = work.fp8 if name.endswith(FP8_SUFFIX) else None
-    return name.removesuffix(FP8_SUFFIX), dataclasses.replace(work.problem, fp8=fp8)
+    return name.removesuffix(FP8_SUFFIX), work.problem._replace(fp8=fp8)
 
 
 def in_fp8(backends: Sequence[str], work: Workload) -> list[str]:
     """Those of the backends that have the recipe. If none has, `auto` stands in."""
-    able = runnable_backends(dataclasses.replace(work.problem, fp8=work.fp8), work.shape.bias)
+    able = runnable_backends(work.problem._replace(fp8=work.fp8), work.shape.bias)
     if work.device.type == "cuda" and len(backends) > 1:
         able = [name for name in able if name != "torch"]  # which only imitates FP8, and slowly
     return [name + FP8_SUFFIX for name in [name for name in backends if name in able] or ["auto"]]

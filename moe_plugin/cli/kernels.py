@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     problem = SHAPES[options.shape].problem(getattr(torch, options.dtype), torch.device("meta"))
-    problem = replace(problem, fp8=options.fp8)
+    problem = problem._replace(fp8=options.fp8)
     reports = (_compile_cuda if options.backend == "cuda" else _compile_triton)(options, problem)
     if options.json:
         print(json.dumps([asdict(report) for report in reports], indent=2))

@@ -167,7 +167,7 @@ class _Counts:
     counts: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ReplayedWgrad(Wgrad):
     graphs: _Graphs
 
@@ -178,7 +178,7 @@ class _ReplayedWgrad(Wgrad):
         return self.graphs.wgrad(len(probs), self.groups.counts, x, probs, dy, dh, a)[1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ReplayedPasses(Passes):
     graphs: _Graphs
 

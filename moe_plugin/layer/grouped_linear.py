@@ -21,6 +21,16 @@ class ParameterGroup(NamedTuple):
         """Tensors that stand one for one with the parameters, as a backend takes them."""
         return tensors[0] if self.stacked else tuple(tensors)
 
+    def as_operand(self, dtype: torch.dtype) -> ExpertTensors:
+        """The parameters themselves or, under autocast, a copy in the dtype of the rows."""
+        first = self.parameters[0]
+        if first.dtype == dtype:
+            return first if self.stacked else self.parameters
+        return (first if self.stacked else torch.stack(self.parameters)).to(dtype)
+
+
+_NO_BIAS = ParameterGroup((), stacked=False)
+
 
 class ProjectionParameters(NamedTuple):
     weight: ParameterGroup
@@ -30,16 +40,9 @@ class ProjectionParameters(NamedTuple):
         return self.weight.parameters + self.bias.parameters
 
     def as_operands(self, dtype: torch.dtype) -> Projection:
-        """The parameters themselves or, under autocast, copies in the dtype of the rows."""
-
-        def operand(group: ParameterGroup) -> ExpertTensors:
-            tensors = group.arrange(group.parameters)
-            if group.parameters[0].dtype == dtype:
-                return tensors
-            return (tensors if isinstance(tensors, Tensor) else torch.stack(tensors)).to(dtype)
-
+        weight, bias = self
         return Projection(
-            operand(self.weight), operand(self.bias) if self.bias.parameters else None
+            weight.as_operand(dtype), bias.as_operand(dtype) if bias.parameters else None
         )
 
 
@@ -87,6 +90,8 @@ class GroupedLinear(nn.Module):
 
     def parameter_groups(self) -> ProjectionParameters:
         weights = self._group(self._weight_names, self._weight_shape)
+        if not self._bias_names:
+            return ProjectionParameters(weights, _NO_BIAS)
         return ProjectionParameters(weights, self._group(self._bias_names, self._weight_shape[:-1]))
 
     def _group(self, names: list[str], shape: tuple[int, ...]) -> ParameterGroup:

@@ -1,5 +1,6 @@
 """`GroupedMLP`, the expert layer as a PyTorch module."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -191,6 +192,12 @@ def check_options(backend: str, layout: str, delay_wgrad: bool, fp8: str | None)
 
 def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
     """The dtype that autocast asks for, if it is on. As elsewhere, it leaves float64 alone."""
-    kind = weight.device.type
-    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled and weight.dtype != torch.float64 else None
+    kind = _autocast_kind(weight.device)
+    if kind and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+@functools.cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None

@@ -33,19 +33,20 @@ class Saved(NamedTuple):
         return cls(x, h, probs, counts)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Passes:
     kernels: Kernels
     fc1: ProjectionParameters
     fc2: ProjectionParameters
     # Read now, because it is never so inside an autograd function.
     for_backward: bool = field(default_factory=torch.is_grad_enabled, kw_only=True)
+    _groups: Groups | None = field(default=None, init=False)  # of the last forward
 
     def parameters(self) -> tuple[Tensor, ...]:
         return self.fc1.flat() + self.fc2.flat()
 
     def forward(self, x: Tensor, probs: Tensor, counts: Tensor) -> tuple[Tensor, list[Tensor]]:
-        groups = self.kernels.group(counts, x.shape[0])
+        groups = self._groups = self.kernels.group(counts, x.shape[0])
         rows = self.kernels.operand(groups, x, gradient=False, wgrad=self.for_backward)
         h, a = self.kernels.fc1_forward(groups, rows, probs, self.fc1.as_operands(x.dtype))
         y = self.kernels.fc2_forward(groups, a, probs, self.fc2.as_operands(x.dtype))
@@ -56,7 +57,10 @@ class Passes:
     ) -> tuple[Tensor | None, Tensor, Wgrad]:
         """Return dx, dp, and the wgrads that are still to run."""
         x, h, probs, counts = Saved.of(saved)
-        groups = self.kernels.group(counts, h.shape[0])
+        groups = self._groups
+        # Offloading, recomputation and graphs bring other counts, which need not even be equal.
+        if groups is None or groups.counts is not counts:
+            groups = self.kernels.group(counts, h.shape[0])
         rows = self.kernels.operand(groups, dy, gradient=True, wgrad=True)
         dh, a, dp = self.kernels.fc2_dgrad(groups, rows, h, probs, self.fc2.as_operands(h.dtype))
         dx = self.kernels.fc1_dgrad(groups, dh, self.fc1.as_operands(h.dtype)) if needs_dx else None

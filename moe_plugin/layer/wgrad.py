@@ -50,7 +50,7 @@ def stream_of(rows: Tensor) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(rows.device) if rows.is_cuda else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Wgrad:
     """One micro-batch's two wgrads, ready to run now or later."""
 
@@ -92,37 +92,44 @@ class Wgrad:
 class Sink:
     """Receives one group's gradient: straight in `main_grad` if it can, else in a new buffer."""
 
+    destination: Destination | None = None
+    _buffers: tuple[Tensor, ...] = ()
+
     def __init__(self, group: ParameterGroup, remaining: Iterator[Route]) -> None:
         """It takes a route from `remaining` for each of its parameters."""
-        routes = list(itertools.islice(remaining, len(group.parameters)))
-        self.routed = list(zip(group.parameters, routes, strict=True))
-        self.buffers: tuple[Tensor, ...] = ()
-        self.destination: Destination | None = None
-        if routes.count(Route.NOWHERE) == len(routes):
+        self._parameters = parameters = group.parameters
+        self._routes = routes = [*itertools.islice(remaining, len(parameters))]
+        if routes.count(Route.NOWHERE) == len(parameters):
             return
-        fused = [parameter for parameter, route in self.routed if route is Route.MAIN_GRAD]
-        main_grads = [_main_grad(parameter) for parameter in fused]
-        modes = {(grad.dtype, overwrites(p)) for p, grad in zip(fused, main_grads, strict=True)}
-        if len(fused) == len(routes) and len(modes) == 1:
-            self.destination = Destination(group.arrange(main_grads), not overwrites(fused[0]))
+        main_grads, modes = [], set()
+        for parameter, route in zip(parameters, routes, strict=True):
+            if route is Route.MAIN_GRAD:
+                main_grads.append(_main_grad(parameter))
+                modes.add((main_grads[-1].dtype, overwrites(parameter)))
+        first = parameters[0]
+        if len(main_grads) == len(parameters) and len(modes) == 1:
+            self.destination = Destination(group.arrange(main_grads), not overwrites(first))
             return
-        first = group.parameters[0]
         # What is added to a `main_grad` afterwards stays unrounded until then.
-        dtype = torch.promote_types(first.dtype, torch.float32) if fused else first.dtype
-        shape = first.shape if group.stacked else (len(routes), *first.shape)
+        dtype = torch.promote_types(first.dtype, torch.float32) if main_grads else first.dtype
+        shape = first.shape if group.stacked else (len(parameters), *first.shape)
         buffer = torch.empty(shape, dtype=dtype, device=first.device)
-        self.buffers = (buffer,) if group.stacked else buffer.unbind()
+        self._buffers = (buffer,) if group.stacked else buffer.unbind()
         self.destination = Destination(buffer, accumulate=False)
 
     def finish(self) -> list[Tensor | None]:
         """What autograd gets for each parameter."""
+        if not self._buffers:
+            return [None] * len(self._parameters)
         grads: list[Tensor | None] = []
-        for index, (parameter, route) in enumerate(self.routed):
-            if route is Route.MAIN_GRAD and self.buffers:
+        for parameter, route, buffer in zip(
+            self._parameters, self._routes, self._buffers, strict=True
+        ):
+            if route is Route.MAIN_GRAD:
                 main_grad = _main_grad(parameter)
                 write = main_grad.copy_ if overwrites(parameter) else main_grad.add_
-                write(self.buffers[index])
-            grads.append(self.buffers[index] if route is Route.AUTOGRAD else None)
+                write(buffer)
+            grads.append(buffer if route is Route.AUTOGRAD else None)
         return grads
 
 

@@ -1,5 +1,7 @@
 """Every backend against the float64 loop. On a GPU machine these run on the GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -195,6 +197,26 @@ def test_backward_keeps_only_input_preactivation_probs_and_counts(backend):
     allowed = batch.x.nbytes + 256 * 48 * 2 + batch.probs.nbytes + batch.counts.nbytes
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) == allowed
     assert vars(y.grad_fn).keys() == {"passes", "queue", "trained", "versions"}
+
+
+def test_backward_reuses_the_plan_only_with_the_counts_that_it_came_from(backend):
+    """A recomputation may route otherwise than the first forward did."""
+    layer = make_layer(backend)
+    first, second = make_batch(layer, [9, 0, 20, 3]), make_batch(layer, [1, 17, 0, 14])
+    kernels = layer._prepare(first.x, first.counts, first.probs)[0].kernels
+    with mock.patch.object(kernels, "group", wraps=kernels.group) as group:
+        first.step(layer)
+        assert group.call_count == 1
+
+    recomputed = []
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    with hooks(lambda tensor: recomputed.append(tensor.detach()), lambda _: None):
+        second.forward(layer)
+    with hooks(lambda _: recomputed.pop(0), lambda tensor: tensor):
+        y = first.forward(layer)
+    dx, dp = torch.autograd.grad(y, (first.x, first.probs), second.dy)
+    wanted = expected(layer, second)
+    assert_matches({"x": dx, "probs": dp}, {k: wanted[k] for k in ("x", "probs")}, dtype_of(layer))
 
 
 @pytest.mark.parametrize(

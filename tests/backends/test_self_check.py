@@ -37,11 +37,11 @@ def failure_of(load, problem=PROBLEM):
 @pytest.mark.parametrize("variant", VARIANTS[1:])
 def test_the_real_kernels_pass(variant):
     with variant_selected(variant) as name:
-        kernels = backends._LOADERS[name](Problem(**vars(PROBLEM) | {"device": DEVICE}), True)
+        kernels = backends._LOADERS[name](PROBLEM._replace(device=DEVICE), True)
         assert first_difference(kernels) == ""
 
 
-FP8_PROBLEM = Problem(**vars(PROBLEM) | {"device": DEVICE, "fp8": "blockwise_hybrid"})
+FP8_PROBLEM = PROBLEM._replace(device=DEVICE, fp8="blockwise_hybrid")
 
 
 @pytest.mark.exhaustive
@@ -78,8 +78,8 @@ def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
             failure_of(faulty_backends.sound)
         with mock.patch.object(self_check.cache, "digest_of_sources", return_value="edited"):
             failure_of(faulty_backends.sound)
-        failure_of(faulty_backends.sound, Problem(**vars(PROBLEM) | {"dtype": torch.float16}))
-        failure_of(faulty_backends.sound, Problem(**vars(PROBLEM) | {"fp8": "blockwise"}))
+        failure_of(faulty_backends.sound, PROBLEM._replace(dtype=torch.float16))
+        failure_of(faulty_backends.sound, PROBLEM._replace(fp8="blockwise"))
         assert trials.call_count == 5
 
 
@@ -123,7 +123,7 @@ def test_auto_warns_and_moves_on_but_a_named_backend_raises(monkeypatch, caplog)
         return first_difference(load(PROBLEM, True)).encode()
 
     monkeypatch.setattr(self_check, "_run_trial", on_the_cpu)
-    on_gpu = Problem(**vars(PROBLEM) | {"device": torch.device("cuda:3")})
+    on_gpu = PROBLEM._replace(device=torch.device("cuda:3"))
     assert select_backend("auto", on_gpu).name == "triton"
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert warning.startswith("The cuda backend failed its self-check on cuda:3: dW1 differs")

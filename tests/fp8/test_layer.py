@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -244,22 +245,22 @@ def test_graphs_serve_other_counts_and_new_weights(backend, delay, monkeypatch):
 
 
 @only_triton
-def test_triton_reads_no_device_data_on_the_host(backend, monkeypatch):
+def test_triton_reads_no_device_data_on_the_host(backend):
     """Tensors on the meta device have none to read, so any attempt raises."""
     from moe_plugin.backends.triton import support
-    from moe_plugin.backends.triton.launcher import Launcher
     from moe_plugin.layer.function import grouped_mlp
     from moe_plugin.layer.passes import Passes
 
-    launches, empty = [], functools.partial(torch.empty, device="meta")
-    monkeypatch.setattr(Launcher, "_launch", lambda _, name, *a, **k: launches.append(name))
+    dispatch, empty = mock.Mock(), functools.partial(torch.empty, device="meta")
     layer = make_layer(backend, dtype=BF16).to("meta")
     problem = layer._problem(BF16, torch.device("meta"))
-    kernels = support.kernels_for(problem)(problem, support.tiles_for("sm_90", problem), 1)
+    kernels = support.kernels_for(problem)(
+        problem, support.tiles_for("sm_90", problem), 1, dispatch
+    )
     passes = Passes(kernels, layer.linear_fc1(), layer.linear_fc2())
     x = empty(99, 32, dtype=BF16, requires_grad=True)
     grouped_mlp(passes, None, x, empty(4, dtype=torch.int64), empty(99)).backward(x)
-    assert len(launches) == 15
+    assert dispatch.launch.call_count == 14
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`make_graphed`: with real graphs on a GPU, otherwise by recording launches and replaying them."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -108,21 +109,20 @@ def test_torch_backend_is_refused():
         graph(make_layer("torch"))
 
 
-def test_triton_reads_no_device_data_on_the_host(monkeypatch):
+def test_triton_reads_no_device_data_on_the_host():
     """Tensors on the meta device have none to read, so any attempt raises."""
     from moe_plugin.backends.triton.launch import TritonKernels
     from moe_plugin.backends.triton.tiles import tiles_for
     from moe_plugin.layer.function import grouped_mlp
     from moe_plugin.layer.passes import Passes
 
-    launches = []
-    monkeypatch.setattr(TritonKernels, "_launch", lambda _, name, *a, **k: launches.append(name))
+    dispatch = mock.Mock()
     layer = make_layer("triton", dtype=torch.bfloat16).to("meta")
     empty = functools.partial(torch.empty, device="meta")
     problem = layer._problem(torch.bfloat16, torch.device("meta"))
     for arch in ("sm_80", "sm_90"):
-        kernels = TritonKernels(problem, tiles_for(arch, problem), num_sms=1)
+        kernels = TritonKernels(problem, tiles_for(arch, problem), 1, dispatch)
         passes = Passes(kernels, layer.linear_fc1(), layer.linear_fc2())
         x = empty(99, 32, dtype=torch.bfloat16, requires_grad=True)
         grouped_mlp(passes, None, x, empty(4, dtype=torch.int64), empty(99)).backward(x)
-    assert len(launches) == 18
+    assert dispatch.launch.call_count == 2 * 8

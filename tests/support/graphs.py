@@ -6,21 +6,21 @@ from unittest import mock
 def record_launches(function, device):
     """As in a capture, launches are recorded with their arguments and not run."""
     from moe_plugin.backends.cuda.launch import CudaKernels
-    from moe_plugin.backends.triton.launcher import Launcher
+    from moe_plugin.backends.triton.dispatch import Dispatch
 
     launches = []
 
-    def record(kernels, *args, **constants):
-        launches.append((kernels, args, constants))
+    def recorder(launch):
+        return lambda *args: launches.append((launch, args))
 
     with (
-        mock.patch.object(CudaKernels, "_launch", record),
-        mock.patch.object(Launcher, "_launch", record),
+        mock.patch.object(CudaKernels, "_launch", recorder(CudaKernels._launch)),
+        mock.patch.object(Dispatch, "launch", recorder(Dispatch.launch)),
     ):
         outputs = function()
 
     def replay():
-        for kernels, args, constants in launches:
-            kernels._launch(*args, **constants)
+        for launch, args in launches:
+            launch(*args)
 
     return replay, outputs

@@ -83,7 +83,7 @@ def test_a_bad_table_is_refused(table, text, message):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_built_in_tiles_have_no_fault_and_each_kernel_has_candidates(dtype):
-    problem = replace(PROBLEM, dtype=dtype)
+    problem = PROBLEM._replace(dtype=dtype)
     for arch in tiles.ARCHITECTURES:
         own = tiles.tiles_for(arch, problem)
         assert tiles.fault(arch, problem, own) is None
@@ -97,10 +97,10 @@ def test_the_sweep_takes_the_fastest_tile_that_is_right(table, monkeypatch, caps
     milliseconds[5] = chain([2, 2], cycle([4, 4, 6]))
     last_band, real_launch = [], launch.TritonKernels._launch_gemm
 
-    def launch_gemm(self, name, kernel, tile, *args, **constants):
-        last_band[:] = [tile.band]
-        if tile.band != 1:
-            real_launch(self, name, kernel, tile, *args, **constants)
+    def launch_gemm(self, gemm, *args):
+        last_band[:] = [gemm.tile.band]
+        if gemm.tile.band != 1:
+            real_launch(self, gemm, *args)
 
     def sample(self, device):
         if not self.totals:

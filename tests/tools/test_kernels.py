@@ -80,7 +80,7 @@ def test_cuda_all_fills_the_cache_for_any_model(arch):
         x = torch.empty(3, 8, dtype=BF16, requires_grad=True)
         with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
             layer(x, [1, 2], torch.empty(3, dtype=probs)).backward(x)
-        assert len(launched) == 9
+        assert len(launched) == 8
 
 
 def test_a_serialised_wgmma_would_be_reported(tmp_path):
@@ -182,7 +182,7 @@ print(len(totals), len(compiled), *sorted({kernel.hash for _, kernel in compiled
 
 
 @pytest.mark.parametrize(
-    ("fp8", "launched", "distinct"), [("", 9, 8), exhaustive("blockwise", 15, 13)]
+    ("fp8", "launched", "distinct"), [("", 8, 8), exhaustive("blockwise", 14, 13)]
 )
 def test_few_launches_and_no_compilation_as_counts_change_in_a_shared_cache(
     tmp_path, fp8, launched, distinct

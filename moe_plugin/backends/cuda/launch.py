@@ -1,4 +1,4 @@
-"""The kernel interface in terms of CUDA launches: nine for a whole step, whatever E is."""
+"""The kernel interface in terms of CUDA launches: eight for a whole step, whatever E is."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,14 @@ from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
 from moe_plugin.backends.gpu import device_counts, wgrad_of_no_rows
 from moe_plugin.backends.interface import Destination, Problem, Projection, Unquantised
-from moe_plugin.backends.slots import aligned, bias_slots, weight_slots, writable
+from moe_plugin.backends.slots import Writable, aligned, bias_slots, weight_slots
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
 _SPAN_BYTES = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlannedGroups:
     """The output of plan.cu."""
 
@@ -38,12 +38,12 @@ class CudaKernels(Unquantised):
         self.clamp_and_offset = (activation.clamp or 0.0, activation.linear_offset)
 
     def group(self, counts: Tensor, num_rows: int) -> PlannedGroups:
-        experts, device = self.problem.num_experts, self.problem.device
-        raw_counts = device_counts(counts, num_rows, device)
+        experts = self.problem.num_experts
+        raw_counts = device_counts(counts, num_rows, self.problem.device)
         # Each expert has a span of its own, and can end in a partial tile.
         plan_bytes = _PLAN_BYTES + _SPAN_BYTES * (2 * experts + num_rows // TILE_M)
-        plan = torch.empty(plan_bytes, dtype=torch.uint8, device=device)
-        counts = torch.empty_like(raw_counts)
+        plan = raw_counts.new_empty(plan_bytes, dtype=torch.uint8)
+        counts = raw_counts.new_empty(experts)
         arguments = Arguments().fields((raw_counts, counts, plan), "ii", experts, num_rows)
         self._launch(kernel.PLAN, experts, arguments)
         return PlannedGroups(counts, plan)
@@ -76,7 +76,7 @@ class CudaKernels(Unquantised):
         if not rows:
             return dh, a, dp
         num_partials = _ceil_div(width, tile.n) * tile.n // tile.warp_columns
-        partials = h.new_empty((num_partials, rows), dtype=torch.float32)
+        partials = h.new_empty(num_partials, rows, dtype=torch.float32)
         arguments = self._token_gemm("fc2_dgrad", groups, dy, fc2)
         arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
         arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
@@ -103,7 +103,7 @@ class CudaKernels(Unquantised):
         name = "fc1_wgrad" if bias_scale is None else "fc2_wgrad"
         tile = self._tile(name)
         adds = [destination is None or destination.accumulate for destination in (weight, bias)]
-        with writable(weight, matrices=True) as dw, writable(bias, matrices=False) as db:
+        with Writable(weight, bias) as (dw, db):
             arguments = self._arguments(tile)
             arguments.row_matrix(aligned(grad_output), BOX).row_matrix(aligned(inputs), BOX)
             arguments.expert_matrices(dw, PATCH_ROWS)

@@ -29,8 +29,8 @@ def failure_of(backend: TEBackend, bias: bool) -> str | None:
         sizes = (128 + real.hidden_size % 128, 128 + real.ffn_hidden_size % 128)
         order, measure = 2, "norm"
         tolerance = _FP4_TOLERANCE if real.fp8 == "nvfp4" else _FP8_TOLERANCE
-    problem = replace(real, hidden_size=sizes[0], ffn_hidden_size=sizes[1])
-    on_cpu = replace(problem, device=torch.device("cpu"))
+    problem = real._replace(hidden_size=sizes[0], ffn_hidden_size=sizes[1])
+    on_cpu = problem._replace(device=torch.device("cpu"))
     # A layer may be first called under any of PyTorch's modes.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         wanted = _Trial(on_cpu, bias).on_torch()

@@ -7,6 +7,7 @@ the specialisation that a real launch gets.
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 from moe_plugin.backends.fp8 import for_wgrad
 from moe_plugin.backends.interface import Destination, Kernels, Problem, Projection
 from moe_plugin.backends.report import KernelReport, notable_instructions, read_ptxas_log
+from moe_plugin.backends.triton.dispatch import Dispatch
+from moe_plugin.backends.triton.kernel import Kernel
 from moe_plugin.backends.triton.support import kernels_for
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, tiles_for
 
@@ -38,16 +41,18 @@ class _AbsentDriver:
         return GPUTarget("cuda", int(self.arch.removeprefix("sm_")), 32)
 
 
+class _Compiling(Dispatch):
+    def __init__(self, compiled: list[tuple[str, Any]]) -> None:
+        self.compiled = compiled
+
+    def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
+        self.compiled.append((kernel.name, kernel.compiled_for(kernel.operands(args))))
+
+
 def compiling_kernels(problem: Problem, arch: str, compiled: list[tuple[str, Any]]) -> Kernels:
     """They compile in place of launching. Takes over the process's Triton driver."""
-
-    def launch(name: str, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        compiled.append((name, kernel.warmup(*args, grid=(programs,), **constants)))
-
     triton.runtime.driver.set_active(_AbsentDriver(arch))
-    kernels = kernels_for(problem)(problem, tiles_for(arch, problem), num_sms=1)
-    kernels._launch = launch
-    return kernels
+    return kernels_for(problem)(problem, tiles_for(arch, problem), 1, _Compiling(compiled))
 
 
 def compile_step(problem: Problem, arch: str, bias: bool, rows: int) -> list[KernelReport]:

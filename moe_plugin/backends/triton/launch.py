@@ -1,89 +1,56 @@
-"""The kernel interface in terms of Triton launches: nine for a whole step, whatever E is."""
+"""The kernel interface in terms of Triton launches: eight for a whole step, whatever E is."""
 
 import torch
-import triton
 from torch import Tensor
 
 from moe_plugin.backends.gpu import wgrad_of_no_rows
 from moe_plugin.backends.interface import Destination, Projection, Unquantised
-from moe_plugin.backends.slots import aligned, bias_slots, weight_slots, writable
-from moe_plugin.backends.triton.kernels.row_gemms import (
-    fc1_forward_kernel,
-    fc2_dgrad_kernel,
-    linear_kernel,
-)
-from moe_plugin.backends.triton.kernels.wgrad import wgrad_kernel
+from moe_plugin.backends.slots import Slots, Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.triton.bindings import PlainBindings
+from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
-from moe_plugin.backends.triton.operands import (
-    epilogue_operand,
-    matrix_operands,
-    row_operand,
-    vector_operands,
-)
 
 
-class TritonKernels(Launcher, Unquantised):
+class TritonKernels(Launcher[PlainBindings], Unquantised):
+    bind = PlainBindings
+
     def fc1_forward(
         self, groups: DeviceGroups, x: Tensor, probs: Tensor, fc1: Projection
     ) -> tuple[Tensor, Tensor]:
-        problem, halves = self.problem, self.problem.activation.halves
-        width = problem.ffn_hidden_size
-        tile = self.tiles.fc1_forward.narrowed(halves * width)
+        gemm, width, halves = self.bound.fc1_forward, self.bound.width, self.bound.halves
         h, a = x.new_empty(groups.num_rows, halves * width), x.new_empty(groups.num_rows, width)
         if groups.num_rows:
             self._launch_gemm(
-                "fc1_forward",
-                fc1_forward_kernel,
-                tile,
-                groups.row_tiles,
-                row_operand(aligned(x), tile, (tile.m, tile.k)),
-                aligned(probs),
-                *matrix_operands(weight_slots(fc1), tile, (tile.n, tile.k), halves),
-                *vector_operands(bias_slots(fc1)),
-                # Gate and up go as two matrices, so that a tile is clipped at the edge of each.
-                epilogue_operand(h[:, :width], tile),
-                epilogue_operand(h[:, width:], tile) if halves == 2 else None,
-                epilogue_operand(a, tile),
-                H=problem.hidden_size,
-                F=problem.ffn_hidden_size,
-                ACT=problem.activation,
+                gemm,
+                *(groups.row_tiles, aligned(x), aligned(probs)),
+                *(*gemm.matrices(weight_slots(fc1)), *pointers(bias_slots(fc1))),
+                *(h, h[:, width:] if halves == 2 else None, a),
             )
         return h, a
 
     def fc2_forward(
         self, groups: DeviceGroups, a: Tensor, probs: Tensor, fc2: Projection
     ) -> Tensor:
-        return self._linear(groups, a, probs, fc2, forward=True)
+        return self._linear(self.bound.fc2_forward, groups, a, aligned(probs), fc2, bias_slots(fc2))
 
     def fc1_dgrad(self, groups: DeviceGroups, dh: Tensor, fc1: Projection) -> Tensor:
-        return self._linear(groups, dh, None, Projection(fc1.weight, None), forward=False)
+        return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1, None)
 
     def fc2_dgrad(
         self, groups: DeviceGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
     ) -> tuple[Tensor, Tensor, Tensor]:
-        problem, num_rows = self.problem, groups.num_rows
-        tile = self.tiles.fc2_dgrad.narrowed(problem.ffn_hidden_size)
-        dh, dp = torch.empty_like(h), torch.empty_like(probs)
-        a = h.new_empty(num_rows, problem.ffn_hidden_size)
-        if not num_rows:
-            return dh, a, dp
-        dy = aligned(dy)
-        partials = triton.cdiv(problem.ffn_hidden_size, tile.n) * tile.slices
-        dp_partials = h.new_empty((partials, num_rows), dtype=torch.float32)
-        self._launch_gemm(
-            "fc2_dgrad",
-            fc2_dgrad_kernel,
-            tile,
-            groups.row_tiles,
-            row_operand(dy, tile, (tile.m, tile.k)),
-            aligned(probs),
-            *matrix_operands(weight_slots(fc2), tile, (tile.k, tile.n)),
-            *(aligned(h), dh, a, dp_partials, num_rows),
-            H=problem.hidden_size,
-            F=problem.ffn_hidden_size,
-            ACT=problem.activation,
-        )
-        self._finish_dp(groups, dp_partials, dy, fc2, dp)
+        gemm, width, num_rows = self.bound.fc2_dgrad, self.bound.width, groups.num_rows
+        dh, a = h.new_empty(num_rows, self.bound.halves * width), h.new_empty(num_rows, width)
+        dp = probs.new_empty(num_rows)
+        if num_rows:
+            dy = aligned(dy)
+            dp_partials = h.new_empty(self.bound.partials, num_rows, dtype=torch.float32)
+            self._launch_gemm(
+                gemm,
+                *(groups.row_tiles, dy, aligned(probs), *gemm.matrices(weight_slots(fc2))),
+                *(aligned(h), dh, a, dp_partials, num_rows),
+            )
+            self._finish_dp(groups, dp_partials, dy, fc2, dp)
         return dh, a, dp
 
     def wgrad(
@@ -98,52 +65,39 @@ class TritonKernels(Launcher, Unquantised):
         if not groups.num_rows:
             wgrad_of_no_rows(weight, bias)
             return
-        tile = self.tiles.wgrad.narrowed(inputs.shape[1])
-        grad_output = aligned(grad_output)
-        with writable(weight, matrices=True) as dw, writable(bias, matrices=False) as db:
+        gemm = self.bound.wgrad(
+            "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
+            grad_output.shape[1],
+            inputs.shape[1],
+            weight is not None and weight.accumulate,
+            bias is not None and bias.accumulate,
+        )
+        grad_output, scale = (
+            aligned(grad_output),
+            None if bias_scale is None else aligned(bias_scale),
+        )
+        with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
-                "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
-                wgrad_kernel,
-                tile,
-                groups.offsets,
-                row_operand(grad_output, tile, (tile.k, tile.m)),
-                row_operand(aligned(inputs), tile, (tile.k, tile.n)),
-                *matrix_operands(dw, tile, (tile.m, tile.n // tile.slices)),
-                grad_output,
-                None if bias_scale is None else aligned(bias_scale),
-                *vector_operands(db),
-                E=self.problem.num_experts,
-                OUT=grad_output.shape[1],
-                IN=inputs.shape[1],
-                ADD_TO_WEIGHT=weight is not None and weight.accumulate,
-                ADD_TO_BIAS=bias is not None and bias.accumulate,
+                gemm,
+                *(groups.offsets, grad_output, aligned(inputs), *gemm.matrices(dw)),
+                *(grad_output, scale, *pointers(db)),
             )
 
     def _linear(
         self,
+        gemm: Gemm,
         groups: DeviceGroups,
         rows: Tensor,
         probs: Tensor | None,
         projection: Projection,
-        forward: bool,
+        biases: Slots | None,
     ) -> Tensor:
-        tile = self.tiles.linear.narrowed(self.problem.hidden_size)
-        out = rows.new_empty(groups.num_rows, self.problem.hidden_size)
+        out = rows.new_empty(groups.num_rows, self.bound.hidden)
         if groups.num_rows:
-            weight_block = (tile.n, tile.k) if forward else (tile.k, tile.n)
             self._launch_gemm(
-                "fc2_forward" if forward else "fc1_dgrad",
-                linear_kernel,
-                tile,
-                *(groups.row_tiles, groups.offsets),
-                row_operand(rows, tile, (tile.m, tile.k)),
-                None if probs is None else aligned(probs),
-                *matrix_operands(weight_slots(projection), tile, weight_block),
-                *vector_operands(bias_slots(projection)),
-                *(epilogue_operand(out, tile), out, groups.num_rows),
-                E=self.problem.num_experts,
-                N=out.shape[1],
-                K=rows.shape[1],
-                FORWARD=forward,
+                gemm,
+                *(groups.row_tiles, groups.offsets, rows, probs),
+                *(*gemm.matrices(weight_slots(projection)), *pointers(biases)),
+                *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out

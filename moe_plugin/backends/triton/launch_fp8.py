@@ -1,26 +1,20 @@
-"""The kernel interface in blockwise FP8: 15 launches for a whole step, whatever E is."""
+"""The kernel interface in blockwise FP8: 14 launches for a whole step, whatever E is."""
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK, Blocks, GroupedTensor, blocks_in, format_of
 from moe_plugin.backends.interface import Destination, Projection
-from moe_plugin.backends.slots import aligned, bias_slots, weight_slots, writable
-from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers
+from moe_plugin.backends.slots import Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.triton import descriptors
+from moe_plugin.backends.triton.bindings import Fp8Bindings
+from moe_plugin.backends.triton.kernel import pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
-from moe_plugin.backends.triton.operands import (
-    block_operands,
-    epilogue_operand,
-    halved_operands,
-    row_operand,
-    vector_operands,
-)
-
-_SQUARE = (BLOCK, BLOCK)
-_QUANTISER_WARPS = 8
 
 
-class TritonFp8Kernels(Launcher):
+class TritonFp8Kernels(Launcher[Fp8Bindings]):
+    bind = Fp8Bindings
+
     def operand(
         self, groups: DeviceGroups, rows: Tensor, gradient: bool, wgrad: bool
     ) -> GroupedTensor:
@@ -28,13 +22,10 @@ class TritonFp8Kernels(Launcher):
         rowwise = self._empty(groups, width, gradient)
         columnwise = self._empty(groups, width, gradient) if wgrad else None
         if groups.num_rows:
-            self._launch(
-                "quantise_dy" if gradient else "quantise_x",
-                fp8_quantisers.quantise_rows_kernel,
+            self.dispatch.launch(
+                self.bound.quantise_rows("quantise_dy" if gradient else "quantise_x", width),
                 groups.max_row_tiles * blocks_in(width),
-                *(groups.row_tiles, rows, *block_operands(rowwise), *block_operands(columnwise)),
-                WIDTH=width,
-                num_warps=_QUANTISER_WARPS,
+                (groups.row_tiles, rows, *_operands(rowwise), *_operands(columnwise)),
             )
         return _grouped(groups, rowwise, columnwise, rows)
 
@@ -46,40 +37,24 @@ class TritonFp8Kernels(Launcher):
         if transpose:
             grid = (experts * blocks_in(in_), halves, blocks_in(out))
         blocks = self._allocate(grid, torch.float8_e4m3fn, scales=1)
-        self._launch(
-            "quantise_weights_t" if transpose else "quantise_weights",
-            fp8_quantisers.quantise_weights_kernel,
-            blocks.scales.numel(),
-            *(*vector_operands(slots), *block_operands(blocks)),
-            HALVES=halves,
-            OUT=out,
-            IN=in_,
-            TRANSPOSE=transpose,
-            num_warps=_QUANTISER_WARPS,
-        )
+        kernel = self.bound.quantise_weights(halves, out, in_, transpose)
+        args = (*pointers(slots), *_operands(blocks))
+        self.dispatch.launch(kernel, blocks.scales.numel(), args)
         return blocks
 
     def fc1_forward(
         self, groups: DeviceGroups, x: GroupedTensor, probs: Tensor, fc1: Projection
     ) -> tuple[Tensor, GroupedTensor]:
-        problem, tile = self.problem, self.tiles.fc1_forward
-        width, halves = problem.ffn_hidden_size, problem.activation.halves
-        h = probs.new_empty((groups.num_rows, halves * width), dtype=problem.dtype)
+        width, halves = self.bound.width, self.bound.halves
+        h = probs.new_empty(groups.num_rows, halves * width, dtype=self.problem.dtype)
         a = self._empty(groups, width, gradient=False)
         if groups.num_rows:
             self._launch_gemm(
-                "fc1_forward",
-                fp8_gemms.fc1_forward_kernel,
-                tile,
-                *(groups.row_tiles, *block_operands(x.rowwise)),
-                *block_operands(self.quantised_weights(fc1, halves, transpose=False)),
-                *(aligned(probs), *vector_operands(bias_slots(fc1))),
-                epilogue_operand(h[:, :width], tile),
-                epilogue_operand(h[:, width:], tile) if halves == 2 else None,
-                *block_operands(a),
-                H=problem.hidden_size,
-                F=width,
-                ACT=problem.activation,
+                self.bound.fc1_forward,
+                *(groups.row_tiles, *_operands(x.rowwise)),
+                *_operands(self.quantised_weights(fc1, halves, transpose=False)),
+                *(aligned(probs), *pointers(bias_slots(fc1))),
+                *(h, h[:, width:] if halves == 2 else None, *_operands(a)),
             )
         return h, _grouped(groups, a, None, None)
 
@@ -94,33 +69,25 @@ class TritonFp8Kernels(Launcher):
     def fc2_dgrad(
         self, groups: DeviceGroups, dy: GroupedTensor, h: Tensor, probs: Tensor, fc2: Projection
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
-        problem, width, tile = self.problem, self.problem.ffn_hidden_size, self.tiles.fc2_dgrad
+        width, halves, tile = self.bound.width, self.bound.halves, self.tiles.fc2_dgrad
         dh = _grouped(
             groups,
-            self._empty(groups, width, gradient=True, halves=problem.activation.halves),
-            self._empty(groups, width, gradient=True, halves=problem.activation.halves),
+            self._empty(groups, width, gradient=True, halves=halves),
+            self._empty(groups, width, gradient=True, halves=halves),
             None if fc2.bias is None else torch.empty_like(h),  # a layer has both biases or neither
         )
         a = _grouped(groups, None, self._empty(groups, width, gradient=False), None)
         dp = torch.empty_like(probs)
         if groups.num_rows:
-            dp_partials = h.new_empty((blocks_in(width), groups.num_rows), dtype=torch.float32)
+            dp_partials = h.new_empty(self.bound.partials, groups.num_rows, dtype=torch.float32)
             self._launch_gemm(
-                "fc2_dgrad",
-                fp8_gemms.fc2_dgrad_kernel,
-                tile,
-                *(groups.row_tiles, *block_operands(dy.rowwise)),
-                *block_operands(self.quantised_weights(fc2, 1, transpose=True)),
+                self.bound.fc2_dgrad,
+                *(groups.row_tiles, *_operands(dy.rowwise)),
+                *_operands(self.quantised_weights(fc2, 1, transpose=True)),
                 *(aligned(probs), aligned(h)),
-                *(*block_operands(dh.rowwise), *block_operands(dh.columnwise), dh.original),
-                *(
-                    *block_operands(a.columnwise, BLOCK // tile.slices),
-                    dp_partials,
-                    groups.num_rows,
-                ),
-                H=problem.hidden_size,
-                F=width,
-                ACT=problem.activation,
+                *(*_operands(dh.rowwise), *_operands(dh.columnwise), dh.original),
+                *_operands(a.columnwise, BLOCK // tile.slices),
+                *(dp_partials, groups.num_rows),
             )
             self._finish_dp(groups, dp_partials, dy.original, fc2, dp)
         return dh, a, dp
@@ -134,26 +101,21 @@ class TritonFp8Kernels(Launcher):
         weight: Destination | None,
         bias: Destination | None,
     ) -> None:
-        left, right, tile = grad_output.columnwise, inputs.columnwise, self.tiles.wgrad
-        either = weight or bias
+        left, right, either = grad_output.columnwise, inputs.columnwise, weight or bias
         assert left is not None and right is not None and either is not None  # noqa: PT018
         halves = left.data.shape[1]
-        with writable(weight, matrices=True) as dw, writable(bias, matrices=False) as db:
+        gemm = self.bound.wgrad(
+            "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
+            *(halves, len(either.tensors[0]) // halves, right.data.shape[2]),
+            weight is not None and weight.accumulate,
+            bias is not None and bias.accumulate,
+        )
+        scale = None if bias_scale is None else aligned(bias_scale)
+        with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
-                "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
-                fp8_gemms.wgrad_kernel,
-                tile,
-                *(inputs.offsets, *block_operands(left), *block_operands(right)),
-                *halved_operands(dw, (BLOCK, tile.n // tile.slices), halves),
-                *(groups.offsets, grad_output.original),
-                None if bias_scale is None else aligned(bias_scale),
-                *vector_operands(db),
-                E=self.problem.num_experts,
-                HALVES=halves,
-                OUT=len(either.tensors[0]) // halves,
-                BLOCKS_IN=right.data.shape[2],
-                ADD_TO_WEIGHT=weight is not None and weight.accumulate,
-                ADD_TO_BIAS=bias is not None and bias.accumulate,
+                gemm,
+                *(inputs.offsets, *_operands(left), *_operands(right), *gemm.matrices(dw)),
+                *(groups.offsets, grad_output.original, scale, *pointers(db)),
             )
 
     def _linear(
@@ -164,22 +126,15 @@ class TritonFp8Kernels(Launcher):
         projection: Projection,
         forward: bool,
     ) -> Tensor:
-        problem, tile = self.problem, self.tiles.linear
-        shape = (groups.num_rows, problem.hidden_size)
-        out = torch.empty(shape, dtype=problem.dtype, device=problem.device)
+        out = groups.offsets.new_empty(groups.num_rows, self.bound.hidden, dtype=self.problem.dtype)
         if groups.num_rows:
-            halves = 1 if forward else problem.activation.halves
+            halves = 1 if forward else self.bound.halves
             self._launch_gemm(
-                "fc2_forward" if forward else "fc1_dgrad",
-                fp8_gemms.linear_kernel,
-                tile,
-                *(groups.row_tiles, groups.offsets, *block_operands(rows.rowwise)),
-                *block_operands(self.quantised_weights(projection, halves, transpose=not forward)),
-                *(probs, *vector_operands(bias_slots(projection))),
-                *(row_operand(out, tile, _SQUARE), out, groups.num_rows),
-                E=problem.num_experts,
-                N=problem.hidden_size,
-                STEPS=halves * blocks_in(problem.ffn_hidden_size),
+                self.bound.fc2_forward if forward else self.bound.fc1_dgrad,
+                *(groups.row_tiles, groups.offsets, *_operands(rows.rowwise)),
+                *_operands(self.quantised_weights(projection, halves, transpose=not forward)),
+                *(probs, *pointers(bias_slots(projection))),
+                *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out
 
@@ -189,9 +144,20 @@ class TritonFp8Kernels(Launcher):
 
     def _allocate(self, grid: tuple[int, int, int], dtype: torch.dtype, scales: int) -> Blocks:
         return Blocks(
-            torch.empty((*grid, *_SQUARE), dtype=dtype, device=self.problem.device),
-            torch.empty((*grid, scales), dtype=torch.float32, device=self.problem.device),
+            torch.empty(*grid, BLOCK, BLOCK, dtype=dtype, device=self.problem.device),
+            torch.empty(*grid, scales, dtype=torch.float32, device=self.problem.device),
         )
+
+
+def _operands(
+    blocks: Blocks | None, lines: int = BLOCK
+) -> tuple[descriptors.Descriptor | None, Tensor | None]:
+    """The descriptor and the scales of FP8 blocks, which move that many lines at a time."""
+    if blocks is None:
+        return None, None
+    descriptor = descriptors.of_blocks(blocks.data.dtype, lines)(blocks.data)
+    descriptor.shape = [blocks.data.numel() // BLOCK**2, BLOCK, BLOCK]
+    return descriptor, blocks.scales
 
 
 def _grouped(

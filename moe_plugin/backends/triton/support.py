@@ -20,6 +20,8 @@ _INTERPRETED_SMS = 3
 
 def load(problem: Problem) -> Kernels:
     _check_problem(problem)
+    from moe_plugin.backends.triton.dispatch import dispatch_for
+
     if triton.knobs.runtime.interpret:
         arch, num_sms = _interpreted_target(problem.device)
     else:
@@ -28,7 +30,9 @@ def load(problem: Problem) -> Kernels:
         raise UnavailableError(f"has no tiles for {arch}, only for {', '.join(ARCHITECTURES)}")
     if problem.fp8 and arch not in FP8_CHIPS:
         raise UnavailableError(f"has FP8 kernels for {', '.join(FP8_CHIPS)}, not for {arch}")
-    return kernels_for(problem)(problem, tiles_for(arch, problem), usable_sms(num_sms))
+    return kernels_for(problem)(
+        problem, tiles_for(arch, problem), usable_sms(num_sms), dispatch_for(arch, problem.device)
+    )
 
 
 def kernels_for(problem: Problem) -> Any:

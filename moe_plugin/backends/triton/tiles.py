@@ -28,6 +28,11 @@ class Tile:
     band: int = 16  # tile rows walked together, for L2 reuse
     programs_per_sm: int = 1
 
+    @property
+    def epilogue(self) -> tuple[int, int]:
+        """The rows and columns of one slice."""
+        return self.m, self.n // self.slices
+
     def narrowed(self, width: int) -> "Tile":
         """The same tile, halved for as long as half would cover an output of this width."""
         tile = self

@@ -1,0 +1,106 @@
+"""Starts kernels: through Triton's own dispatch or, in a fraction of its time, directly."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from packaging.version import Version
+from torch import Tensor
+
+from moe_plugin.backends.slots import ALIGNMENT
+from moe_plugin.backends.triton.descriptors import Descriptor
+from moe_plugin.backends.triton.kernel import Kernel
+
+# The last release with which tests/backends/test_triton_dispatch.py has passed.
+_LAST_KNOWN_TRITON = (3, 9)
+
+
+class Dispatch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
+        # Triton launches on the current device, which need not be the layer's.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            kernel.function[(programs,)](*kernel.operands(args), **kernel.constants)
+
+
+class _Form(NamedTuple):
+    """A compiled kernel, its launcher, and what that takes around the run-time arguments."""
+
+    compiled: Any  # which keeps it loaded
+    run: Callable[..., None]
+    before: tuple[Any, ...]
+    after: tuple[Any, ...]
+
+
+class DirectDispatch(Dispatch):
+    """Triton chooses and compiles each form of a kernel, and this remembers the choice.
+
+    The key holds all that the choice depends on: the kernel with its constants, the type of each
+    operand, and each pointer's dtype and alignment.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._index = device.index or 0
+        self._forms: dict[tuple[Any, ...], _Form] = {}
+
+    @functools.cached_property
+    def _driver(self) -> Any:
+        """Not before the first launch: it may fail to build, which the self-check reports."""
+        return triton.runtime.driver.active
+
+    def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
+        if _is_profiled() or self._driver.get_current_device() != self._index:
+            super().launch(kernel, programs, args)
+            return
+        operands = kernel.operands(args)
+        types = tuple(map(type, operands))
+        facts = [kernel, types]
+        for index in _pointers_among(types):
+            # Given a tensor, the launcher would ask the driver about its address.
+            operands[index] = address = args[index].data_ptr()
+            facts += args[index].dtype, address % ALIGNMENT == 0
+        key = tuple(facts)
+        if (form := self._forms.get(key)) is None:
+            form = self._forms[key] = _form_of(kernel, kernel.operands(args))
+        _, run, before, after = form
+        stream = self._driver.get_current_stream(self._index)
+        run(programs, 1, 1, stream, *before, *operands, *after)
+
+
+def dispatch_for(arch: str, device: torch.device) -> Dispatch:
+    """On AMD, Triton also specialises on the size of each tensor's storage."""
+    known = Version(triton.__version__).release[:2] <= _LAST_KNOWN_TRITON
+    direct = known and arch.startswith("sm_") and not triton.knobs.runtime.interpret
+    return (DirectDispatch if direct else Dispatch)(device)
+
+
+def _is_profiled() -> bool:
+    """Triton's launch hooks need what only its own dispatch tells them."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    # Each is a chain of hooks, unless it was replaced by one hook or by None.
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+@functools.cache
+def _pointers_among(types: tuple[type, ...]) -> list[int]:
+    return [index for index, kind in enumerate(types) if issubclass(kind, Tensor)]
+
+
+def _form_of(kernel: Kernel, operands: list[Any]) -> _Form:
+    for parameter, operand in zip(kernel.function.params, operands, strict=False):
+        any_int = type(operand) is int and parameter.do_not_specialize
+        if not (any_int or isinstance(operand, Tensor | Descriptor | None)):
+            raise TypeError(
+                f"{kernel.name} would be compiled for this {parameter.name} and then run for "
+                "others; pass a tensor, a Descriptor, None, or an int in do_not_specialize."
+            )
+    compiled = kernel.compiled_for(operands)
+    run = compiled.run  # which loads the kernel, and so comes before `function`
+    no_hooks = (None, None, None)
+    after = tuple(kernel.constants[name] for name in kernel.function.arg_names[len(operands) :])
+    return _Form(compiled, run, (compiled.function, compiled.packed_metadata, *no_hooks), after)
