@@ -6,7 +6,6 @@ sizes that leave it little but its own overhead.
 
 import dataclasses
 import functools
-import statistics
 
 import torch
 
@@ -16,12 +15,14 @@ from moe_plugin.bench.measure import autograd_step
 from moe_plugin.bench.peers import Experts
 from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.shapes import Shape
-from moe_plugin.bench.timing import Timed, time_in_turns, unmarked
+from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
-_SAMPLES = 30  # for each of `--repeats`: a step is short, and the scheduler disturbs many
+_SAMPLES = 10  # for each of `--repeats`: a step is short, and the scheduler disturbs many
+_STEPS = 10  # back to back, as in a sample on a GPU
+_FLUSHED_BYTES = 32 * 2**20  # far more than a core's own caches hold
 _CPU = torch.device("cpu")
 
 
@@ -40,24 +41,33 @@ def race(task: Task) -> list[Result]:
         # A CPU takes a slow path for products in half precision, which a GPU's host does not.
         small = _workload(task.shape, 16, torch.float32)
         experts["loop"] = contestants.build_experts("loop", small), small
-    timed = [
-        Timed(name, functools.partial(autograd_step, layer, data, data.balanced))
-        for name, (layer, data) in experts.items()
-    ]
+    ballast = torch.zeros(_FLUSHED_BYTES, dtype=torch.uint8)
+    timed = [Timed(name, functools.partial(_sample, ballast, *experts[name])) for name in experts]
     time_in_turns(timed, _SAMPLES * task.repeats, _CPU)
 
-    host_ms = {each.name: statistics.median(each.host) for each in timed if not each.failure}
-    results = [
-        Result(task.name, "balanced", each.name, each.failure, host_ms=host_ms.get(each.name))
-        for each in timed
-    ]
-    for result in results:
-        if (name := result.contestant) in backends and result.failure is None:
-            count = functools.partial(_count, result, gpu, *experts[name])
-            result.failure = attempt(name, count)
-            if "loop" in host_ms:
-                result.speedup["loop"] = host_ms["loop"] / host_ms[name]
-    return results
+    results = {each.name: Result(task.name, "balanced", each.name, each.failure) for each in timed}
+    for each in timed:
+        if each.failure is None:
+            laps, result = each.lap_ms(), results[each.name]
+            result.host_ms, result.cold_host_ms = laps["warm"] / _STEPS, laps["cold"]
+    loop_ms = results["loop"].host_ms if "loop" in results else None
+    for name in backends:
+        if (result := results[name]).host_ms is not None:
+            result.failure = attempt(name, functools.partial(_count, result, gpu, *experts[name]))
+            if loop_ms is not None:
+                result.speedup["loop"] = loop_ms / result.host_ms
+    return [*results.values()]
+
+
+def _sample(ballast: torch.Tensor, experts: Experts, work: Workload, mark: Mark) -> None:
+    """The host's time depends on what its caches hold, so both extremes are timed."""
+    ballast.add_(1)
+    mark("flush")
+    autograd_step(experts, work, work.balanced, unmarked)
+    mark("cold")
+    for _ in range(_STEPS):
+        autograd_step(experts, work, work.balanced, unmarked)
+    mark("warm")
 
 
 def _workload(shape: Shape, width: int, dtype: torch.dtype) -> Workload:

@@ -28,6 +28,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_tflops": ("TFLOP/s", "{:.3g}".format),
     "outside_experts_ms": ("routing", _figure),
     "host_ms": ("host ms", "{:.3g}".format),
+    "cold_host_ms": ("cold ms", "{:.3g}".format),
     "saved_bytes": ("saved MiB", _mebibytes),
     "peak_bytes": ("peak MiB", _mebibytes),
     "launches": ("launches", str),

@@ -46,6 +46,7 @@ class Result:
     forward_tflops: float | None = None
     step_tflops: float | None = None
     host_ms: float | None = None  # to issue a step
+    cold_host_ms: float | None = None  # the same, with nothing of it in the CPU's caches
     outside_experts_ms: float | None = None  # routing and permutation
     saved_bytes: int | None = None  # for backward
     peak_bytes: int | None = None

@@ -47,3 +47,10 @@ def test_launches_do_not_depend_on_the_experts_and_counts_compile_nothing(tmp_pa
         assert 6 <= result["launches"] <= 10
         assert result["compilations"] == 0
         assert result["host_ms"] > 0
+        assert result["cold_host_ms"] > 0
+
+
+def test_host_mode_says_what_to_do_without_a_c_compiler(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert main(["bench", "--mode", "host"]) == 2
+    assert "there is no no-such-compiler; install gcc" in capsys.readouterr().err
