@@ -79,8 +79,8 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
                 gemm,
-                *(groups.offsets, grad_output, aligned(inputs), *gemm.matrices(dw)),
-                *(grad_output, scale, *pointers(db)),
+                *(groups.largest_first, groups.offsets, grad_output, aligned(inputs)),
+                *(*gemm.matrices(dw), grad_output, scale, *pointers(db)),
             )
 
     def _linear(

@@ -114,8 +114,8 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
                 gemm,
-                *(inputs.offsets, *_operands(left), *_operands(right), *gemm.matrices(dw)),
-                *(groups.offsets, grad_output.original, scale, *pointers(db)),
+                *(groups.largest_first, inputs.offsets, *_operands(left), *_operands(right)),
+                *(*gemm.matrices(dw), groups.offsets, grad_output.original, scale, *pointers(db)),
             )
 
     def _linear(

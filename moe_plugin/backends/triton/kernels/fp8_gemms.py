@@ -27,7 +27,7 @@ from moe_plugin.backends.triton.kernels.memory import (
     zero_surplus_rows,
 )
 from moe_plugin.backends.triton.kernels.row_gemms import load_h
-from moe_plugin.backends.triton.kernels.schedule import banded, row_tile
+from moe_plugin.backends.triton.kernels.schedule import banded, row_tile, turns, weight_tile
 from moe_plugin.backends.triton.kernels.wgrad import sum_bias_grads
 
 
@@ -243,6 +243,7 @@ def fc2_dgrad_kernel(
 
 @triton.jit
 def wgrad_kernel(
+    largest_first: tl.tensor,
     tile_offsets: tl.tensor,
     grad_output: tl.tensor,
     grad_output_scales: tl.tensor,
@@ -272,9 +273,9 @@ def wgrad_kernel(
     TILES_M: tl.constexpr = (BLOCKS_M + PANELS - 1) // PANELS
     TILES: tl.constexpr = TILES_M * BLOCKS_IN
     if weight_grads is not None:
-        for tile in range(tl.program_id(0), E * TILES, tl.num_programs(0)):
-            expert = tile // TILES
-            m, n = banded(tile % TILES, TILES_M, BLOCKS_IN, TILE.band)
+        for turn in range(turns(E * TILES)):
+            expert, tile = weight_tile(largest_first, turn, E, TILES)
+            m, n = banded(tile, TILES_M, BLOCKS_IN, TILE.band)
             first = tl.load(tile_offsets + expert)
             steps = tl.load(tile_offsets + expert + 1) - first
             left = (grad_output, grad_output_scales, first * BLOCKS_M + m * PANELS, BLOCKS_M)

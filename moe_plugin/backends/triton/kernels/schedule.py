@@ -9,6 +9,7 @@ def plan_kernel(
     raw_counts: tl.tensor,
     counts: tl.tensor,
     offsets: tl.tensor,
+    largest_first: tl.tensor,
     row_tiles: tl.tensor,
     tile_offsets: tl.tensor,
     num_rows: tl.int32,
@@ -16,7 +17,7 @@ def plan_kernel(
     PADDED_E: tl.constexpr,
     TILE_M: tl.constexpr,
 ) -> None:
-    """One program per expert writes its clamped count, its row offsets and its row tiles.
+    """One program per expert writes its clamped count, row offsets, place by size and row tiles.
 
     `row_tiles` holds the number of tiles, then (expert, first row, rows) for each. `tile_offsets`,
     unless it is None, is to row tiles what `offsets` is to rows.
@@ -32,6 +33,8 @@ def plan_kernel(
     start = tl.sum(tl.where(experts < expert, sizes, 0))
     tiles = tl.cdiv(size, TILE_M)
     first_tile = tl.sum(tl.where(experts < expert, tl.cdiv(sizes, TILE_M), 0))
+    ahead = (sizes > size) | ((sizes == size) & (experts < expert))
+    tl.store(largest_first + tl.sum(ahead.to(tl.int32)), expert)
     tl.store(counts + expert, size)
     tl.store(offsets + expert, start)
     if tile_offsets is not None:
@@ -54,6 +57,28 @@ def row_tile(row_tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tens
     """The expert, first row and number of rows of one tile."""
     entry = row_tiles + 1 + 3 * index
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+@triton.jit
+def turns(TOTAL: tl.constexpr) -> tl.tensor:
+    """How many of a wgrad's tiles fall to this program."""
+    return tl.cdiv(TOTAL - tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def weight_tile(
+    largest_first: tl.tensor, turn: tl.tensor, E: tl.constexpr, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert that this program takes in this turn, and which of its TILES.
+
+    A tile takes as long as its expert has rows. Dealing the longest first, back and forth, evens
+    out the programs' work. The last round may be short, so it goes forwards, as `turns` assumes.
+    """
+    programs = tl.num_programs(0)
+    backwards = (E * TILES // programs - turn) % 2 == 1
+    seat = tl.where(backwards, programs - 1 - tl.program_id(0), tl.program_id(0))
+    index = turn * programs + seat
+    return tl.load(largest_first + index // TILES), index % TILES
 
 
 @triton.jit

@@ -11,11 +11,12 @@ from moe_plugin.backends.triton.kernels.memory import (
     row_block,
     store_weight_grad,
 )
-from moe_plugin.backends.triton.kernels.schedule import banded
+from moe_plugin.backends.triton.kernels.schedule import banded, turns, weight_tile
 
 
 @triton.jit
 def wgrad_kernel(
+    largest_first: tl.tensor,
     offsets: tl.tensor,
     grad_output: tl.tensor,
     inputs: tl.tensor,
@@ -35,6 +36,7 @@ def wgrad_kernel(
     """dW[e] = grad_outputᵀ · inputs and db[e] = Σ bias_scale * grad_output. Either may be None."""
     if weight_grads is not None:
         _weight_grads(
+            largest_first,
             offsets,
             grad_output,
             inputs,
@@ -62,6 +64,7 @@ def wgrad_kernel(
 
 @triton.jit
 def _weight_grads(
+    largest_first: tl.tensor,
     offsets: tl.tensor,
     grad_output: tl.tensor,
     inputs: tl.tensor,
@@ -77,9 +80,9 @@ def _weight_grads(
     TILES_N: tl.constexpr = (IN + TILE.n - 1) // TILE.n
     TILES: tl.constexpr = TILES_M * TILES_N
     SLICES: tl.constexpr = TILE.slices
-    for tile in tl.range(tl.program_id(0), E * TILES, tl.num_programs(0), flatten=TILE.flatten):
-        expert = tile // TILES
-        m, n = banded(tile % TILES, TILES_M, TILES_N, TILE.band)
+    for turn in tl.range(turns(E * TILES), flatten=TILE.flatten):
+        expert, tile = weight_tile(largest_first, turn, E, TILES)
+        m, n = banded(tile, TILES_M, TILES_N, TILE.band)
         start = tl.load(offsets + expert)
         size = tl.load(offsets + expert + 1) - start
 
