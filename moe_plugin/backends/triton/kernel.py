@@ -14,7 +14,8 @@ from moe_plugin.backends.triton.tiles import Tile
 class Kernel:
     def __init__(self, name: str, function: Any, **constants: Any) -> None:
         """`constants` includes Triton's options, such as `num_warps`."""
-        self.name, self.function, self.constants = name, function, constants
+        self.name, self.function = name, function
+        self.constants = constants | {"enable_fp_fusion": True}  # the default only until 3.9
         self._layouts: list[tuple[int, type[Descriptor]]] = []
 
     def operands(self, args: Sequence[Any]) -> list[Any]:
