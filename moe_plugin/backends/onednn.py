@@ -4,56 +4,59 @@ PyTorch sends fp32 products to MKL, which runs at half speed there. oneDNN does 
 """
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-# oneDNN generates code for each size. Rows go to it in multiples of `_STEP`, up to `_MOST`, so
-# that changing counts soon find all of it cached.
+from moe_plugin.backends.interface import ExpertTensors
+
+# oneDNN generates code for each size. Rows go to it padded to multiples of `_STEP`, up to `_MOST`,
+# so that changing counts soon find all of it cached.
 _STEP, _MOST = 16, 512
-_LEAST_WEIGHT, _LEAST_ROWS = 2**14, 48  # below these, its longer call outweighs its speed
+_LEAST_WEIGHT, LEAST_ROWS = 2**14, 48  # below these, its longer call outweighs its speed
 
 
-def suits(weight: Tensor, rows: int) -> bool:
-    """Whether to use oneDNN for this many rows and a weight, or its gradient, like this."""
+def suits(weights: ExpertTensors) -> bool:
+    """Whether to use oneDNN with these weights, or their gradients, given `LEAST_ROWS`."""
+    first = weights[0]
     return (
-        rows >= _LEAST_ROWS
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= _LEAST_WEIGHT
-        and (weight.is_contiguous() or weight.T.is_contiguous())
+        first.is_cpu
+        and first.dtype == torch.float32
+        and first.numel() >= _LEAST_WEIGHT
+        and all(w.is_contiguous() for w in ((first,) if isinstance(weights, Tensor) else weights))
         and bool(torch.backends.mkldnn.enabled)
         and _outruns_mkl()
     )
 
 
-def multiply_rows(rows: Tensor, weight: Tensor, out: Tensor) -> None:
-    """`out = rows @ weight`."""
-    pieces, rest = _pieces(len(rows))
-    for piece in pieces:
-        out[piece] = _product(rows[piece], weight)
-    if rest is not None:
-        out[rest].addmm_(rows[rest], weight, beta=0)
+def linear(rows: Tensor, weight: Tensor, out: Tensor) -> None:
+    """`out = rows @ weightᵀ`."""
+    for rows_i, out_i in _pieces(rows, out):
+        product = _linear(padded := _padded(rows_i), weight)
+        out_i.copy_(product if padded is rows_i else product[: out_i.shape[0]])
 
 
 def sum_over_rows(grad: Tensor, rows: Tensor, out: Tensor, accumulate: bool) -> None:
     """`out (+)= gradᵀ @ rows`."""
-    pieces, rest = _pieces(len(rows))
-    for index, piece in enumerate(pieces):
+    for index, (grad_i, rows_i) in enumerate(_pieces(grad, rows)):
         write = out.add_ if accumulate or index else out.copy_
-        write(_product(grad[piece].T, rows[piece]))
-    if rest is not None:
-        out.addmm_(grad[rest].T, rows[rest])
+        write(_linear(_padded(grad_i).T, _padded(rows_i).T))
 
 
-def _pieces(rows: int) -> tuple[list[slice], slice | None]:
-    whole = rows - rows % _STEP
-    pieces = [slice(start, min(start + _MOST, whole)) for start in range(0, whole, _MOST)]
-    return pieces, slice(whole, rows) if whole < rows else None
+def _pieces(left: Tensor, right: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if left.shape[0] <= _MOST:
+        return [(left, right)]
+    return zip(left.split(_MOST), right.split(_MOST), strict=True)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+def _padded(rows: Tensor) -> Tensor:
+    missing = -rows.shape[0] % _STEP
+    return torch.constant_pad_nd(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _linear(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
 
 
 @functools.cache

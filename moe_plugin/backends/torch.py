@@ -111,8 +111,9 @@ class TorchKernels(Unquantised):
     ) -> None:
         grads = groups.split(grad_output)
         if weight is not None:
+            suits_onednn = inputs.dtype == torch.float32 and onednn.suits(weight.tensors)
             for out, grad, rows in zip(weight.tensors, grads, groups.split(inputs), strict=True):
-                if rows.dtype == out.dtype and onednn.suits(out, len(rows)):
+                if suits_onednn and rows.shape[0] >= onednn.LEAST_ROWS:
                     onednn.sum_over_rows(grad, rows, out, weight.accumulate)
                 else:
                     self._matmul(grad.T, rows, out, weight.accumulate)
@@ -132,15 +133,16 @@ class TorchKernels(Unquantised):
         width = weights[0].shape[0 if transpose else 1]
         out = rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype)
         out[groups.num_live :] = 0
-        if transpose:
+        suits_onednn = onednn.suits(weights)
+        if not transpose:
             weights = weights.mT if isinstance(weights, Tensor) else tuple(w.T for w in weights)
         for rows_e, weight, out_e in zip(
             groups.split(rows), weights, groups.split(out), strict=True
         ):
-            if onednn.suits(weight, len(rows_e)):
-                onednn.multiply_rows(rows_e, weight, out_e)
+            if suits_onednn and rows_e.shape[0] >= onednn.LEAST_ROWS:
+                onednn.linear(rows_e, weight, out_e)
             else:
-                self._matmul(rows_e, weight, out_e, accumulate=False)
+                self._matmul(rows_e, weight.T, out_e, accumulate=False)
         return out
 
     def _matmul(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:

@@ -197,6 +197,8 @@ def test_backward_keeps_only_input_preactivation_probs_and_counts(backend):
     allowed = batch.x.nbytes + 256 * 48 * 2 + batch.probs.nbytes + batch.counts.nbytes
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) == allowed
     assert vars(y.grad_fn).keys() == {"passes", "queue", "trained", "versions"}
+    plan = [field for field in vars(y.grad_fn.passes._groups).values() if torch.is_tensor(field)]
+    assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in plan) < allowed / 100
 
 
 def test_backward_reuses_the_plan_only_with_the_counts_that_it_came_from(backend):

@@ -10,7 +10,7 @@ from moe_plugin.backends import onednn
 from tests.support import oracle
 from tests.support.cases import TOLERANCE
 
-COUNTS = [0, 3, 64, 555, 49]  # none, too few for oneDNN, whole steps, and pieces with a rest
+COUNTS = [0, 3, 64, 555, 49]  # none, too few for oneDNN, whole steps, two pieces, and padded
 SURPLUS = 5
 
 
@@ -20,7 +20,7 @@ def test_large_experts(with_onednn, main_grad, monkeypatch):
     if with_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(onednn, "_outruns_mkl", lambda: with_onednn)
-    monkeypatch.setattr(onednn, "_product", product := mock.Mock(wraps=onednn._product))
+    monkeypatch.setattr(onednn, "_linear", product := mock.Mock(wraps=onednn._linear))
     torch.manual_seed(0)
     layer = GroupedMLP(len(COUNTS), 136, 130, bias=True, backend="torch")
     fc1, fc2 = layer.linear_fc1, layer.linear_fc2
