@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=MODES,
         default="experts",
         help="the experts alone (default), a whole MoELayer, a whole training step of --config, "
-        "or the host's work with launches stubbed",
+        "or the host's work over a driver that launches nothing",
     )
     what.add_argument(
         "--tune",
