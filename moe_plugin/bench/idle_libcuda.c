@@ -5,11 +5,14 @@
 #include <dlfcn.h>
 #include <stdint.h>
 
-enum { kNoDevice = 100, kNotSupported = 801 };
+enum { kNoDevice = 100, kInvalidContext = 201, kNotSupported = 801 };
 
 int64_t idle_launches, idle_loads;
 // If set, it is shown each of Triton's launches.
 void (*idle_observer)(const void* config, int64_t function, void** parameters);
+
+// As with the real driver, a thread starts with none.
+static _Thread_local int64_t context, context_beneath;
 
 #define DOES_NOTHING(name) \
   int name(void) { return 0; }
@@ -21,16 +24,12 @@ void (*idle_observer)(const void* config, int64_t function, void** parameters);
 
 DOES_NOTHING(cuInit)
 DOES_NOTHING(cuCtxGetLimit)
-DOES_NOTHING(cuCtxPopCurrent)
-DOES_NOTHING(cuCtxPushCurrent)
-DOES_NOTHING(cuCtxSetCurrent)
 DOES_NOTHING(cuCtxSetLimit)
 DOES_NOTHING(cuFuncSetAttribute)
 DOES_NOTHING(cuFuncSetCacheConfig)
-DOES_NOTHING(cuGetErrorString)
 DOES_NOTHING(cuModuleUnload)
 DOES_NOTHING(cuStreamIsCapturing)
-ANSWERS(cuCtxGetCurrent, int64_t, 1)
+ANSWERS(cuCtxGetCurrent, int64_t, context)
 ANSWERS(cuCtxGetDevice, int, 0)
 ANSWERS(cuDeviceGet, int, 0)
 ANSWERS(cuDeviceGetAttribute, int, 228 << 10)  // of which only shared memory matters
@@ -47,6 +46,23 @@ int cuGetProcAddress_v2(const char* name, void** function) {
   *function = dlsym(RTLD_DEFAULT, name);
   return 0;
 }
+
+int cuGetErrorString(int error, const char** text) {
+  *text = error == kInvalidContext ? "invalid device context" : "not supported";
+  return 0;
+}
+
+int cuCtxSetCurrent(int64_t wanted) {
+  context = wanted;
+  return 0;
+}
+
+int cuCtxPushCurrent(int64_t wanted) {
+  context_beneath = context;
+  return cuCtxSetCurrent(wanted);
+}
+
+int cuCtxPopCurrent(void) { return cuCtxSetCurrent(context_beneath); }
 
 int cuModuleGetFunction(int64_t* function, int64_t module) {
   *function = module;
@@ -75,12 +91,12 @@ int cuTensorMapEncodeTiled(TensorMap* map, int type, int rank, uint64_t address,
     map->sizes[i] = sizes[i], map->box[i] = box[i], map->steps[i] = steps[i];
     if (i > 0) map->strides[i - 1] = strides[i - 1];
   }
-  return 0;
+  return context ? 0 : kInvalidContext;
 }
 
 int cuLaunchKernel(void) {
   ++idle_launches;
-  return 0;
+  return context ? 0 : kInvalidContext;
 }
 
 int cuLaunchKernelEx(const void* config, int64_t function, void** parameters) {

@@ -5,6 +5,7 @@ The functions named `in_worker_...` run in a process that has the stand-in, and 
 
 import contextlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -110,6 +111,27 @@ def test_a_layer_launches_what_triton_would(worker, capability, fp8, changes):
     assert_pairs_agree(launches, len(changes) * (14 if fp8 else 8))
 
 
+def in_worker_backward_on_new_threads():
+    import triton
+
+    from tests.support.observed_gpu import observed_launches
+
+    launches = observed_launches(HOPPER)
+    layer = GroupedMLP(3, 32, 16, bias=True, backend="triton", dtype=BF16)
+    x, probs = torch.empty(9, 32, dtype=BF16, requires_grad=True), torch.empty(9)
+    layer(x, [4, 0, 5], probs).backward(x)  # loading a kernel would bind a context
+    for profiled in (False, True):  # directly, then through Triton's dispatch
+        if profiled:
+            triton.knobs.runtime.launch_enter_hook.add(mock.Mock())
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(layer(x, [4, 0, 5], probs).backward, x).result()
+    return len(launches)
+
+
+def test_backward_runs_on_a_thread_with_no_context_as_autograd_has_for_a_gpu(worker):
+    assert worker.call(in_worker_backward_on_new_threads) == 3 * 8
+
+
 def in_worker_special_cases():
     import triton
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -145,20 +167,20 @@ def test_what_the_key_cannot_hold_is_refused_or_left_to_triton(worker):
 
 
 @pytest.mark.parametrize(
-    ("arch", "version", "direct"),
+    ("arch", "version", "kind"),
     [
-        ("sm_90", "3.6.0", True),
-        ("sm_80", "3.9.1+git", True),
-        ("sm_90", "3.99.0", False),
-        ("gfx942", "3.6.0", False),
+        ("sm_90", "3.6.0", "DirectDispatch"),
+        ("sm_80", "3.9.1+git", "DirectDispatch"),
+        ("sm_90", "3.99.0", "NvidiaDispatch"),
+        ("gfx942", "3.6.0", "Dispatch"),
     ],
 )
-def test_launches_are_direct_only_where_the_rules_are_known(arch, version, direct, monkeypatch):
+def test_launches_are_direct_only_where_the_rules_are_known(arch, version, kind, monkeypatch):
     import triton
 
-    from moe_plugin.backends.triton.dispatch import DirectDispatch, dispatch_for
+    from moe_plugin.backends.triton.dispatch import dispatch_for
 
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(triton.runtime, "driver", None)  # which the choice must not start
-    assert isinstance(dispatch_for(arch, CPU), DirectDispatch) == direct
+    assert type(dispatch_for(arch, CPU)).__name__ == kind

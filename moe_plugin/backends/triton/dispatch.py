@@ -10,6 +10,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from moe_plugin.backends.slots import ALIGNMENT
+from moe_plugin.backends.triton.context import ensure_context
 from moe_plugin.backends.triton.descriptors import Descriptor
 from moe_plugin.backends.triton.kernel import Kernel
 
@@ -22,9 +23,23 @@ class Dispatch:
         self.device = device
 
     def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
-        # Triton launches on the current device, which need not be the layer's.
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with self._on_device():
             kernel.function[(programs,)](*kernel.operands(args), **kernel.constants)
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton launches on the current device, which need not be the layer's."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+
+class NvidiaDispatch(Dispatch):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._index = device.index or 0
+
+    def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
+        with self._on_device():
+            ensure_context(self._index)
+            super().launch(kernel, programs, args)
 
 
 class _Form(NamedTuple):
@@ -36,7 +51,7 @@ class _Form(NamedTuple):
     after: tuple[Any, ...]
 
 
-class DirectDispatch(Dispatch):
+class DirectDispatch(NvidiaDispatch):
     """Triton chooses and compiles each form of a kernel, and this remembers the choice.
 
     The key holds all that the choice depends on: the kernel with its constants, the type of each
@@ -45,7 +60,6 @@ class DirectDispatch(Dispatch):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._index = device.index or 0
         self._forms: dict[tuple[Any, ...], _Form] = {}
 
     @functools.cached_property
@@ -57,6 +71,7 @@ class DirectDispatch(Dispatch):
         if _is_profiled() or self._driver.get_current_device() != self._index:
             super().launch(kernel, programs, args)
             return
+        ensure_context(self._index)
         operands = kernel.operands(args)
         types = tuple(map(type, operands))
         facts = [kernel, types]
@@ -73,10 +88,11 @@ class DirectDispatch(Dispatch):
 
 
 def dispatch_for(arch: str, device: torch.device) -> Dispatch:
-    """On AMD, Triton also specialises on the size of each tensor's storage."""
+    # On AMD, Triton also specialises on the size of each tensor's storage.
+    if triton.knobs.runtime.interpret or not arch.startswith("sm_"):
+        return Dispatch(device)
     known = Version(triton.__version__).release[:2] <= _LAST_KNOWN_TRITON
-    direct = known and arch.startswith("sm_") and not triton.knobs.runtime.interpret
-    return (DirectDispatch if direct else Dispatch)(device)
+    return (DirectDispatch if known else NvidiaDispatch)(device)
 
 
 def _is_profiled() -> bool:
