@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from moe_plugin import GroupedMLP
 from moe_plugin.backends import select_backend
@@ -34,14 +33,14 @@ def auto_on(monkeypatch):
         )
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
         monkeypatch.setattr(torch.version, "hip", "7.0" if amd else None)
-        monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+        monkeypatch.setenv("TRITON_INTERPRET", "0")
         monkeypatch.setattr(driver, "driver_for", lambda device, arch: None)
         problem = Problem(
             8, hidden, 2880, Activation.named("swiglu"), dtype, torch.device("cuda:0")
         )
         return select_backend(requested, problem)
 
-    import moe_plugin.backends.triton.launch  # noqa: F401 (before `interpret` is turned off)
+    import moe_plugin.backends.triton.launch  # noqa: F401 (before the interpreter is off)
 
     return select
 
@@ -139,6 +138,6 @@ def test_a_named_backend_that_cannot_run_is_an_error(backend, reason):
 
 
 def test_triton_on_the_cpu_needs_the_interpreter(monkeypatch):
-    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
     with pytest.raises(ValueError, match="needs a GPU or TRITON_INTERPRET=1"):
         _ = GroupedMLP(2, 8, 8, backend="triton").backend_name
