@@ -59,7 +59,8 @@ class TEPasses:
     def _backward(
         self, dy: Tensor, saved: Sequence[Tensor], weights: Sequence[Destination | None]
     ) -> tuple[Tensor, Tensor, list[Remainder]]:
-        if self._step is None:  # after `retain_graph=True`, which TE does not support
+        # TE supports neither `retain_graph=True` nor a recomputation that routes otherwise.
+        if self._step is None or not self._step.fits(saved[2]):
             _, saved = self.forward(*saved[:3])
         step, self._step = self._step, None
         assert step is not None

@@ -17,6 +17,7 @@ from tests.support.cases import (
     expected_parameter_grads,
     fp32_or,
     give_main_grads,
+    input_grads_after_recomputation,
     main_grads,
     make_batch,
     make_layer,
@@ -201,24 +202,22 @@ def test_backward_keeps_only_input_preactivation_probs_and_counts(backend):
     assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in plan) < allowed / 100
 
 
-def test_backward_reuses_the_plan_only_with_the_counts_that_it_came_from(backend):
-    """A recomputation may route otherwise than the first forward did."""
+def test_a_step_plans_once(backend):
     layer = make_layer(backend)
-    first, second = make_batch(layer, [9, 0, 20, 3]), make_batch(layer, [1, 17, 0, 14])
-    kernels = layer._prepare(first.x, first.counts, first.probs)[0].kernels
+    batch = make_batch(layer, [9, 0, 20, 3])
+    kernels = layer._prepare(batch.x, batch.counts, batch.probs)[0].kernels
     with mock.patch.object(kernels, "group", wraps=kernels.group) as group:
-        first.step(layer)
-        assert group.call_count == 1
+        batch.step(layer)
+    assert group.call_count == 1
 
-    recomputed = []
-    hooks = torch.autograd.graph.saved_tensors_hooks
-    with hooks(lambda tensor: recomputed.append(tensor.detach()), lambda _: None):
-        second.forward(layer)
-    with hooks(lambda _: recomputed.pop(0), lambda tensor: tensor):
-        y = first.forward(layer)
-    dx, dp = torch.autograd.grad(y, (first.x, first.probs), second.dy)
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+def test_backward_follows_a_recomputation_that_routes_otherwise(backend, dtype):
+    layer = make_layer(backend, dtype=dtype)
+    first, second = make_batch(layer, [9, 0, 16, 3], surplus=4), make_batch(layer, [1, 17, 0, 14])
     wanted = expected(layer, second)
-    assert_matches({"x": dx, "probs": dp}, {k: wanted[k] for k in ("x", "probs")}, dtype_of(layer))
+    actual = input_grads_after_recomputation(layer, first, second)
+    assert_matches(actual, {name: wanted[name] for name in actual}, dtype_of(layer))
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,18 @@ def make_batch(layer, counts, surplus=0, seed=0, probs_dtype=None):
     )
 
 
+def input_grads_after_recomputation(layer, first, second):
+    """Backward through the graph of `first`, with the tensors that `second` saved."""
+    recomputed = []
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    with hooks(lambda tensor: recomputed.append(tensor.detach()), lambda _: None):
+        second.forward(layer)
+    with hooks(lambda _: recomputed.pop(0), lambda tensor: tensor):
+        y = first.forward(layer)
+    dx, dp = torch.autograd.grad(y, (first.x, first.probs), second.dy)
+    return {"x": dx, "probs": dp}
+
+
 def stacked(layer, read=lambda parameter: parameter.detach()):
     """`read` of every parameter, stacked over experts, under the oracle's names."""
     result = {}

@@ -13,6 +13,7 @@ skip_module_without_te()
 _LEFT_OUT = (
     "test_results_repeat_bit_for_bit",  # TE promises neither of these two
     "test_backward_keeps_only_input_preactivation_probs_and_counts",
+    "test_a_step_plans_once",  # only our kernels have a plan
     "test_torch_backend_takes_any_size",
     "test_any_configuration",  # below, less what the gate refuses
 )

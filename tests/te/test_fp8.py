@@ -12,6 +12,7 @@ from tests.support.cases import (
     assert_promised_zeros,
     expected,
     give_main_grads,
+    input_grads_after_recomputation,
     main_grads,
     make_batch,
     results,
@@ -38,6 +39,14 @@ def test_blockwise_on_counts_of_any_alignment(backend, recipe):
     # TE rounds to bf16 at more places than the recipe, and each can tip an FP8 rounding.
     fp8_cases.assert_within(0.04, actual, fp8_cases.by_the_recipe(layer, batch))
     fp8_cases.assert_within(fp8_cases.FROM_FLOAT64[recipe], actual, expected(layer, batch))
+
+
+def test_a_recomputation_may_route_otherwise_within_the_same_padding(backend):
+    layer = fp8_layer("tensorwise")
+    first, second = make_batch(layer, [9, 1, 19, 3]), make_batch(layer, [1, 16, 1, 14])
+    wanted = results(layer, second)
+    actual = input_grads_after_recomputation(layer, first, second)
+    assert all(torch.equal(actual[name], wanted[name]) for name in actual)
 
 
 def test_an_inf_reaches_the_quantisers_as_a_nan(backend):

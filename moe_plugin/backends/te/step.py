@@ -63,7 +63,16 @@ class Step:
         self._output = get_gradient_edge(y) if for_backward else None
         saved = self._saved.copy()
         self._saved.clear()
+        if rows.surplus is not None:  # a recomputation must replace it, as it does TE's counts
+            saved.append(rows.surplus)
         return rows.completed(y.detach()), rows.counts, saved
+
+    def fits(self, counts: Tensor) -> bool:
+        """Whether backward may be given what a forward with these clamped counts saved.
+
+        On the host, the counts have fixed how rows are cut, padded and split.
+        """
+        return self._backend.counts_on_device or torch.equal(counts, self._rows.counts)
 
     def backward(
         self, dy: Tensor, saved: Sequence[Tensor], weights: Sequence[Destination | None] = ()
@@ -77,6 +86,8 @@ class Step:
             wgrad_of_no_rows(*weights)
             return torch.zeros_like(dy), dy.new_zeros(len(dy)), [Remainder(), Remainder()]
         assert self._output is not None, "forward was told that no backward would follow"
+        if rows.surplus is not None:
+            rows = rows._replace(surplus=saved[-1])
         biases = [linear.biases if linear.trained else [] for linear in linears]
         self._saved.extend(saved)
         with self._as_configured(dy), self._sending_wgrads_to(weights, dy.dtype):
