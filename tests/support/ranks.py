@@ -12,7 +12,7 @@ import tempfile
 import traceback
 from unittest import mock
 
-_TIMEOUT = 180
+_TIMEOUT = 600  # tells a hang from work: the longest run needs about 270 s on a slow CPU
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
