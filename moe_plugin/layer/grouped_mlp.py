@@ -1,6 +1,7 @@
 """`GroupedMLP`, the expert layer as a PyTorch module."""
 
 import functools
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from moe_plugin.layer.te_passes import TEPasses
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Raise it, and migrate in `__setstate__`, whenever the attributes of the layer's modules change.
+PICKLE_FORMAT = 1
 
 
 class GroupedMLP(nn.Module):
@@ -159,6 +162,16 @@ class GroupedMLP(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self._description}, fp8={self._fp8!r}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_pickle_format": PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (found := state.pop("_pickle_format", 1)) > PICKLE_FORMAT:
+            raise pickle.UnpicklingError(
+                f"This GroupedMLP has the newer format {found}; upgrade moe_plugin."
+            )
+        super().__setstate__(state)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         take_back(self.linear_fc1.first_weight())
