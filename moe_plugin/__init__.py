@@ -4,17 +4,25 @@ The public interface is `GroupedMLP`, `make_graphed`, and what `moe_plugin.megat
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from moe_plugin.layer.graphs import make_graphed
-from moe_plugin.layer.grouped_mlp import GroupedMLP
+if TYPE_CHECKING:
+    from moe_plugin.layer.graphs import make_graphed
+    from moe_plugin.layer.grouped_mlp import GroupedMLP
 
 __all__ = ["GroupedMLP", "make_graphed"]
 __version__ = "0.1.0"
+_HOMES = {"GroupedMLP": "layer.grouped_mlp", "make_graphed": "layer.graphs", "megatron": "megatron"}
 
 
-def __getattr__(name: str) -> ModuleType:
-    # Importing Megatron takes seconds, so only those who use it pay.
-    if name == "megatron":
-        return importlib.import_module("moe_plugin.megatron")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> Any:
+    # Importing Megatron takes seconds, and the command must set OpenMP up before torch loads it.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    globals()[name] = found = getattr(home, name, home)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -23,6 +23,11 @@ def require_positive_int(name: str, value: object) -> None:
         raise SettingError(f"{name}={value!r} is not valid; use a positive integer.")
 
 
+def quoted(error: Exception) -> str:
+    """On one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
 def nearest(word: str, known: Collection[str]) -> str | None:
     """The known word that a misspelt one most likely stands for."""
     return next(iter(difflib.get_close_matches(word, known, n=1)), None)

@@ -1,5 +1,9 @@
+import gc
 import os
 from pathlib import Path
+
+# Tests run side by side, one to a core. The libraries read this when they are imported.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
@@ -15,9 +19,6 @@ os.environ["MOE_PLUGIN_SELF_CHECK"] = "0"
 # Tests leave the user's cache alone.
 os.environ.setdefault("MOE_PLUGIN_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
 
-# Tests run side by side, one to a core.
-torch.set_num_threads(1)
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,6 +28,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    from tests.support.thinning import thin
+
+    thin(items, torch.cuda.is_available())
+    gc.freeze()  # Triton's interpreter would have the collector walk every import again and again
 
 
 def pytest_runtest_setup(item):

@@ -4,11 +4,13 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moe_plugin.backends import self_check
+from moe_plugin.backends.engine import Engine, determinism_is_asked_for
 from moe_plugin.backends.fp8 import BLOCKWISE
+from moe_plugin.backends.gpu import self_check
 from moe_plugin.backends.interface import Kernels, Problem
+from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.errors import SettingError
 
 logger = logging.getLogger(__name__)
@@ -25,11 +27,6 @@ class Needs(NamedTuple):
     delay_wgrad: bool = False
     deterministic: bool = False
     graphed: bool = False
-
-
-class Backend(NamedTuple):
-    name: str
-    kernels: Any  # `Kernels`, but a `TEBackend` for `te`
 
 
 def _load_cuda(problem: Problem, named: bool) -> Kernels:
@@ -53,8 +50,8 @@ def _load_triton(problem: Problem, named: bool) -> Kernels:
 
 
 def _load_torch(problem: Problem, named: bool) -> Kernels:
-    from moe_plugin.backends.torch import TorchKernels
-    from moe_plugin.backends.torch_fp8 import TorchFp8Kernels
+    from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
+    from moe_plugin.backends.torch.kernels import TorchKernels
 
     check_recipe(problem)
     if problem.fp8 and problem.device.type == "cuda" and not named:
@@ -78,50 +75,56 @@ _LOADERS: dict[str, Callable[[Problem, bool], Kernels]] = {
 }
 BACKENDS = ("te", *_LOADERS)  # in `auto`'s order of preference
 BACKEND_CHOICES = ("auto", *BACKENDS)
-_SELF_CHECKED = ("cuda", "triton")
 
 
-def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tuple[Backend, str]:
-    """The backend and a remark on how it will run, which may be empty; or `UnavailableError`."""
-    kernels: Any
+def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tuple[Engine, str]:
+    """The engine and a remark on how it will run, which may be empty; or `UnavailableError`."""
+    engine: Engine
     failure, remark = None, ""
     if name == "te":
-        from moe_plugin.backends.te import support, trial
+        from moe_plugin.backends.te import support
 
-        kernels = support.load(problem, named, needs)
-        remark = support.describe(kernels)
-        if self_check.is_on():
-            failure = trial.failure_of(kernels, needs.bias)
+        engine = te = support.load(problem, named, needs)
+        remark = support.describe(te)
+        failure = self_check.failure_here(te, needs.bias, needs.delay_wgrad)
     else:
         kernels = _LOADERS[name](problem, named)
-        if name in _SELF_CHECKED and problem.device.type == "cuda":
-            failure = self_check.failure_of(name, _LOADERS[name], problem, kernels)
+        engine = SixGemms(name, problem, kernels)
+        if name != "torch" and problem.device.type == "cuda":
+            failure = self_check.failure_apart(name, _LOADERS[name], problem, kernels)
     if failure:
         reason = f"failed its self-check on {problem.device}: {failure}"
         if not named:
             logger.warning("The %s backend %s. The next backend takes its place.", name, reason)
         raise UnavailableError(reason)
-    return Backend(name, kernels), remark
+    return engine, remark
+
+
+def engine_for(requested: str, problem: Problem, needs: Needs) -> Engine:
+    engine = select_backend(requested, problem, needs)
+    if not engine.deterministic and determinism_is_asked_for():  # since the choice was made
+        return select_backend(requested, problem, needs._replace(deterministic=True))
+    return engine
 
 
 @functools.cache
-def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> Backend:  # noqa: B008
+def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> Engine:  # noqa: B008
     """Load the named backend or, for `auto`, the first that can run the problem.
 
-    Cached, so a model of many equal layers shares one backend and logs one line.
+    Cached, so a model of many equal layers shares one engine and logs one line.
     """
     named = requested != "auto"
     declined = []
     for name in [requested] if named else BACKENDS:
         try:
-            backend, remark = load_backend(name, problem, needs, named)
+            engine, remark = load_backend(name, problem, needs, named)
         except UnavailableError as reason:
             declined.append(f"{name}: {reason}")
             continue
         passed_over = declined and f" (not {'; not '.join(declined)})"
         why = " as requested" if named else passed_over or ""
         logger.info("experts run on the %s backend%s%s", name, why, remark and f": {remark}")
-        return backend
+        return engine
     if not named:  # `torch` runs any layer that is not quantised
         raise SettingError(
             f"No backend can run this layer with fp8={problem.fp8!r} ({'; '.join(declined)}). "

@@ -61,16 +61,12 @@ class GroupedTensor(NamedTuple):
         original = None if self.original is None else function(self.original)
         return GroupedTensor(function(self.offsets), rowwise, columnwise, original)
 
-    def record_stream(self, stream: torch.Stream) -> None:
-        for buffer in self.buffers():
-            buffer.record_stream(stream)
-
 
 Rows = Tensor | GroupedTensor  # what a GEMM takes: the first, unless the layer runs in FP8
 
 
-def buffers_of(rows: Rows) -> list[Tensor]:
-    return [rows] if isinstance(rows, Tensor) else rows.buffers()
+def buffers_of(rows: Rows | None) -> list[Tensor]:
+    return [rows] if isinstance(rows, Tensor) else rows.buffers() if rows else []
 
 
 def for_wgrad(rows: Rows, bias: bool) -> Rows:

@@ -1,4 +1,4 @@
-"""What a backend implements: the six grouped GEMMs of one step, with their epilogues.
+"""What our own backends implement: the six grouped GEMMs of one step, with their epilogues.
 
 Shapes use R rows sorted by expert, E experts, hidden size H and expert width F. For a row of
 expert e with router probability p:
@@ -66,6 +66,10 @@ class Activation:
         return cls(function, gated, None if clamp is None else float(clamp), float(linear_offset))
 
     @property
+    def name(self) -> str:
+        return next(n for n, kind in ACTIVATIONS.items() if kind == (self.function, self.gated))
+
+    @property
     def halves(self) -> int:
         """The width of h, in multiples of F."""
         return 2 if self.gated else 1
@@ -86,12 +90,43 @@ class Problem(NamedTuple):
     device: torch.device
     fp8: str | None = None  # one of `fp8.RECIPES`
 
+    def weight_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """One expert's, of fc1 and of fc2."""
+        hidden, width = self.hidden_size, self.ffn_hidden_size
+        return (self.activation.halves * width, hidden), (hidden, width)
+
+
+def whole_tensors(tensors: ExpertTensors | None) -> tuple[Tensor, ...]:
+    """The tensors as they are held, without slicing a stacked one."""
+    return (tensors,) if isinstance(tensors, Tensor) else tensors or ()
+
 
 class Projection(NamedTuple):
-    """Every expert's `[out, in]` weight and `[out]` bias, in the dtype of the rows."""
+    """Every expert's `[out, in]` weight and `[out]` bias."""
 
     weight: ExpertTensors
     bias: ExpertTensors | None
+
+    def flat(self) -> tuple[Tensor, ...]:
+        return whole_tensors(self.weight) + whole_tensors(self.bias)
+
+    def prepared(self, dtype: torch.dtype) -> "Projection":
+        """As a GEMM takes it: itself or, under autocast, a copy in the dtype of the rows."""
+
+        def copy(tensors: ExpertTensors) -> Tensor:
+            return (tensors if isinstance(tensors, Tensor) else torch.stack(tensors)).to(dtype)
+
+        if whole_tensors(self.weight)[0].dtype == dtype:
+            return self
+        return Projection(copy(self.weight), None if self.bias is None else copy(self.bias))
+
+
+class Weights(NamedTuple):
+    fc1: Projection
+    fc2: Projection
+
+    def flat(self) -> tuple[Tensor, ...]:
+        return self.fc1.flat() + self.fc2.flat()
 
 
 class Destination(NamedTuple):
@@ -115,6 +150,8 @@ R = TypeVar("R", Tensor, GroupedTensor)
 
 class Kernels(Protocol[G, R]):
     """The kernels for one `Problem`. Row tensors are contiguous, and never written to."""
+
+    counts_on_device: bool
 
     def group(self, counts: Tensor, num_rows: int) -> G:
         """Divide the rows by `counts` (on any device), clamped so as to stay within the rows."""

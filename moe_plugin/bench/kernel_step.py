@@ -1,15 +1,27 @@
-"""A step through the kernel interface, with a lap for each GEMM and no autograd around it."""
+"""A step on bare kernels, with a lap for each GEMM and no autograd around it."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
-from moe_plugin.backends.interface import Destination, Kernels, Projection
+from moe_plugin.backends.engine import Wanted
+from moe_plugin.backends.interface import Kernels
+from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.bench.timing import Mark
 from moe_plugin.bench.workload import Workload
 
-GEMMS = ("fc1_forward", "fc2_forward", "fc2_dgrad", "fc1_dgrad", "fc2_wgrad", "fc1_wgrad")
+# What each GEMM returns, or which `main_grad`s it adds to.
+_WRITES = {
+    "fc1_forward": ("h", "a"),
+    "fc2_forward": ("y",),
+    "fc2_dgrad": ("dh", "a_again", "dp"),
+    "fc1_dgrad": ("dx",),
+    "fc2_wgrad": ("linear_fc2.weight", "linear_fc2.bias"),
+    "fc1_wgrad": ("linear_fc1.weight", "linear_fc1.bias"),
+}
+GEMMS = tuple(_WRITES)
 
 
 def kernel_step(
@@ -21,43 +33,46 @@ def kernel_step(
     given: dict[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
     """Return what the GEMMs wrote, by name. To run `only` some, pass a whole step's as `given`."""
-    probs = work.probs
-    x: Any = work.x  # both are quantised, in FP8, within the lap of the first GEMM to read them
-    dy: Any = work.dy
-    fc1, fc2 = (_projection(work, linear) for linear in ("linear_fc1", "linear_fc2"))
-    out: dict[str, Tensor] = {}
-    inputs = out if given is None else given
-
-    def wgrad(linear: str, grad_output: Tensor, rows: Tensor, scale: Tensor | None) -> None:
-        grads = {name: grad for name, grad in work.main_grads.items() if name.startswith(linear)}
-        weight, *bias = (Destination(grad, accumulate=True) for grad in grads.values())
-        kernels.wgrad(groups, grad_output, rows, scale, weight, bias[0] if bias else None)
-        out.update(grads)
-
-    groups = kernels.group(counts, len(x))
-    mark("plan")
-    for gemm in filter(only.__contains__, GEMMS):
-        match gemm:
-            case "fc1_forward":
-                x = kernels.operand(groups, x, gradient=False, wgrad=True)
-                out["h"], out["a"] = kernels.fc1_forward(groups, x, probs, fc1)
-            case "fc2_forward":
-                out["y"] = kernels.fc2_forward(groups, inputs["a"], probs, fc2)
-            case "fc2_dgrad":
-                dy = kernels.operand(groups, dy, gradient=True, wgrad=True)
-                out["dh"], out["a_again"], out["dp"] = kernels.fc2_dgrad(
-                    groups, dy, inputs["h"], probs, fc2
-                )
-            case "fc1_dgrad":
-                out["dx"] = kernels.fc1_dgrad(groups, inputs["dh"], fc1)
-            case "fc2_wgrad":
-                wgrad("linear_fc2", dy, inputs["a_again"], probs)
-            case "fc1_wgrad":
-                wgrad("linear_fc1", inputs["dh"], x, None)
-        mark(gemm)
-    return out
+    laps: Any = _Laps(kernels, mark, only, given or {})
+    engine = SixGemms("", work.problem, laps)
+    _, saved, memo = engine.forward(work.x, work.probs, counts, work.weights, Wanted())
+    engine.backward(memo, work.dy, saved, work.destinations)
+    return laps.written
 
 
-def _projection(work: Workload, linear: str) -> Projection:
-    bias = work.parameters.get(f"{linear}.bias")
-    return Projection(work.parameters[f"{linear}.weight"].data, None if bias is None else bias.data)
+class _Laps:
+    """Wraps kernels. In FP8, x and dy are quantised in the lap of the first GEMM to read them."""
+
+    counts_on_device = True
+
+    def __init__(
+        self, kernels: Kernels, mark: Mark, only: Collection[str], given: dict[str, Tensor]
+    ) -> None:
+        self._kernels, self._mark, self._only, self._given = kernels, mark, only, given
+        self.operand = kernels.operand
+        self.written: dict[str, Tensor] = {}
+
+    def group(self, *arguments: Any) -> Any:
+        groups = self._kernels.group(*arguments)
+        self._mark("plan")
+        return groups
+
+    def __getattr__(self, gemm: str) -> Any:
+        return functools.partial(self._row_gemm, gemm)
+
+    def _row_gemm(self, gemm: str, *arguments: Any) -> Any:
+        names = _WRITES[gemm]
+        if gemm not in self._only:
+            return self._given[names[0]] if len(names) == 1 else map(self._given.get, names)
+        result = getattr(self._kernels, gemm)(*arguments)
+        self._mark(gemm)
+        self.written.update(zip(names, [result] if len(names) == 1 else result, strict=True))
+        return result
+
+    def wgrad(self, *arguments: Any) -> None:
+        *_, bias_scale, weight, bias = arguments
+        if (gemm := "fc1_wgrad" if bias_scale is None else "fc2_wgrad") in self._only:
+            self._kernels.wgrad(*arguments)
+            self._mark(gemm)
+            pairs = zip(_WRITES[gemm], (weight, bias), strict=True)
+            self.written |= {name: into.tensors for name, into in pairs if into}

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_plugin.bench import measure, report
+from moe_plugin.bench import report
+from moe_plugin.bench.modes import experts
 from moe_plugin.bench.results import Result, Task, environment
 from moe_plugin.bench.worker import Worker, WorkerError
 from moe_plugin.errors import SettingError
 
-# The module whose `race` measures each mode. Some import Megatron or Triton, so only workers do.
-MODES = {"experts": "measure", "layer": "whole_layer", "step": "whole_step", "host": "host"}
+MODES = ("experts", "layer", "step", "host")
 
 
 def run_benchmark(
@@ -40,7 +40,7 @@ def run_benchmark(
     passed = True
     for task in tasks:
         try:
-            by_task[task.name] = worker.call(call_in, MODES[mode], "race", task)
+            by_task[task.name] = worker.call(call_in, mode, "race", task)
         except WorkerError as error:
             by_task[task.name] = [Result(task.name, "any", "all", failure=str(error))]
             passed = False
@@ -56,7 +56,7 @@ def run_benchmark(
     if mode == "experts" and machine["device"] != "CPU":
         try:
             for task in tasks:
-                by_task[task.name] = worker.call(measure.count_launches, task, by_task[task.name])
+                by_task[task.name] = worker.call(experts.count_launches, task, by_task[task.name])
                 results = save()
         except WorkerError as error:
             print(f"\nCounting launches failed: {error}")
@@ -64,9 +64,9 @@ def run_benchmark(
     return passed and not any(result.failure and result.ours for result in results)
 
 
-def call_in(module: str, function: str, *arguments: object) -> Any:
-    """Call into a module of the benchmark that the main process should not import."""
-    return getattr(importlib.import_module(f"moe_plugin.bench.{module}"), function)(*arguments)
+def call_in(mode: str, function: str, *arguments: object) -> Any:
+    """Call into a mode. Some import Megatron or Triton, so only workers do."""
+    return getattr(importlib.import_module(f"moe_plugin.bench.modes.{mode}"), function)(*arguments)
 
 
 def _write(path: Path | None, document: dict[str, Any]) -> None:

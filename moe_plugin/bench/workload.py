@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.interface import Destination, Projection, Weights
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 
@@ -22,7 +23,7 @@ class Counts(NamedTuple):
 
 
 class Workload:
-    """All contestants read `weights`, and add to its parameters' fp32 `main_grad`."""
+    """All contestants read `weights`, and add to their fp32 `main_grad`."""
 
     def __init__(
         self, shape: Shape, dtype: torch.dtype, device: torch.device, fp8: str | None = None
@@ -30,12 +31,18 @@ class Workload:
         self.shape, self.dtype, self.device, self.fp8 = shape, dtype, device, fp8
         self.problem = shape.problem(dtype, device)
         torch.manual_seed(0)
-        self.weights = build_layer(shape, "torch", dtype, device)
-        self.parameters: dict[str, Tensor] = dict(self.weights.named_parameters())
+        self.layer = build_layer(shape, "torch", dtype, device)
+        self.parameters: dict[str, Tensor] = dict(self.layer.named_parameters())
         self.main_grads: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             self.main_grads[name] = torch.zeros_like(parameter, dtype=torch.float32)
             parameter.main_grad = self.main_grads[name]  # type: ignore[attr-defined]
+        # The same as an engine takes them, outside autograd.
+        linears = [(f"{name}.weight", f"{name}.bias") for name in ("linear_fc1", "linear_fc2")]
+        values: Any = self.layer.state_dict()
+        sums = {name: Destination(grad, True) for name, grad in self.main_grads.items()}
+        self.weights = Weights(*(Projection(*map(values.get, names)) for names in linears))
+        self.destinations = [[*map(sums.get, names)] for names in linears]
         self.x = torch.randn(shape.rows, shape.hidden_size, dtype=dtype, device=device)
         self.dy = torch.randn_like(self.x)
         self.probs = torch.rand(shape.rows, device=device)

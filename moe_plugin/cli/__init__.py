@@ -3,14 +3,21 @@
 import argparse
 import logging
 import os
+import sys
 from collections.abc import Sequence
 
 from moe_plugin import __version__
-from moe_plugin.cli import bench, doctor, kernels, plot, prepare, train
 from moe_plugin.cli.exits import exit_status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    command_name = sys.argv[1:2] if arguments is None else arguments[:1]
+    if "train" in command_name and "OMP_WAIT_POLICY" not in os.environ:
+        # An idle thread would spin 300 times as long. Beside another busy process, it then keeps
+        # the thread that it waits for off the core. OpenMP reads this when torch is imported.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    from moe_plugin.cli import bench, doctor, kernels, plot, prepare, train
+
     parser = argparse.ArgumentParser(
         prog="moe-plugin", description="Fused grouped-MLP experts for Megatron-Core."
     )

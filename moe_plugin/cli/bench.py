@@ -11,15 +11,20 @@ import torch
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.bench.contestants import PEERS
-from moe_plugin.bench.idle_gpu import idle_driver_for_new_processes
+from moe_plugin.bench.contestants.stock import STOCK
+from moe_plugin.bench.modes.idle_gpu import idle_driver_for_new_processes
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, call_in, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
-from moe_plugin.bench.stock import STOCK
 from moe_plugin.bench.worker import Worker
 from moe_plugin.errors import SettingError, require_positive_int
 
-_PEERS_BY_MODE = {"experts": PEERS, "layer": STOCK, "step": ("sequential",), "host": ("loop",)}
+_PEERS_BY_MODE = {
+    "experts": PEERS,
+    "layer": STOCK,
+    "step": ("sequential",),
+    "host": ("loop", "triton_dispatch"),
+}
 _GPU_PATIENCE = 300  # seconds; longer than a backend takes to start. A CPU may just be slow.
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
@@ -79,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
 def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
     dtype, fp8 = torch.bfloat16, None
     if options.config is not None:
-        shape, dtype, fp8 = worker.call(call_in, "whole_step", "config_shape", options.config)
+        shape, dtype, fp8 = worker.call(call_in, "step", "config_shape", options.config)
         shapes = {options.config.stem: shape}
     else:
         on_gpu = torch.cuda.is_available()

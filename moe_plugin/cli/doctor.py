@@ -12,11 +12,12 @@ import torch
 
 import moe_plugin
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend
-from moe_plugin.backends.gpu import chip_of
-from moe_plugin.backends.interface import ACTIVATIONS, Activation, Problem
-from moe_plugin.backends.self_check import is_on as self_check_is_on
-from moe_plugin.backends.te.installed import installed_te, quoted, version_on_record
+from moe_plugin.backends.gpu.limits import chip_of
+from moe_plugin.backends.gpu.self_check import is_on as self_check_is_on
+from moe_plugin.backends.interface import Activation, Problem
 from moe_plugin.cli.train import prepare_for_megatron
+from moe_plugin.errors import quoted
+from moe_plugin.installed import installed_te, version_on_record
 
 # Triton's distribution is named after the build of torch that brought it.
 _TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
@@ -62,7 +63,7 @@ def _configured_layer(path: Path, device: torch.device) -> tuple[Problem, Needs,
     config = load_config(path)
     prepare_for_megatron()
     from moe_plugin.megatron import settings
-    from moe_plugin.training.megatron_config import build_megatron_config
+    from moe_plugin.training.config.megatron_config import build_megatron_config
 
     megatron = build_megatron_config(config)
     model = megatron.transformer
@@ -121,12 +122,11 @@ def _devices() -> list[str]:
 
 def _describe(problem: Problem, needs: Needs) -> dict[str, Any]:
     activation = problem.activation
-    names = {kind: name for name, kind in ACTIVATIONS.items()}
     return {
         "num_experts": problem.num_experts,
         "hidden_size": problem.hidden_size,
         "ffn_hidden_size": problem.ffn_hidden_size,
-        "activation": names[activation.function, activation.gated],
+        "activation": activation.name,
         "clamp": activation.clamp,
         "linear_offset": activation.linear_offset,
         "bias": needs.bias,

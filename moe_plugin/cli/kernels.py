@@ -8,12 +8,13 @@ from dataclasses import asdict
 
 import torch
 
-from moe_plugin.backends import UnavailableError, cache
+from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.cuda.support import require_nvrtc
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
 from moe_plugin.backends.fp8 import BLOCKWISE
+from moe_plugin.backends.gpu import cache
+from moe_plugin.backends.gpu.report import KernelReport
 from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.report import KernelReport
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, FP8_CHIPS, architecture_name
 from moe_plugin.bench.shapes import SHAPES
 from moe_plugin.errors import SettingError, require_choice

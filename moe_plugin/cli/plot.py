@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from moe_plugin.training.chart import draw
-    from moe_plugin.training.curves import read_curves
+    from moe_plugin.training.metrics.chart import draw
+    from moe_plugin.training.metrics.curves import read_curves
 
     output = options.output
     if output.suffix.lower() not in _FORMATS:

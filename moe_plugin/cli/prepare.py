@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from moe_plugin.training.documents import read_documents
-    from moe_plugin.training.token_files import require_free, write_tokens
-    from moe_plugin.training.tokenizer import DocumentTokenizer
+    from moe_plugin.training.data.documents import read_documents
+    from moe_plugin.training.data.token_files import require_free, write_tokens
+    from moe_plugin.training.data.tokenizer import DocumentTokenizer
 
     prefix = _prefix(options.output)
     require_free(prefix)

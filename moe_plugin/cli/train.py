@@ -71,8 +71,8 @@ def _dry_run(config: "Config", ranks: int | None) -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     logging.getLogger("moe_plugin.backends").setLevel(logging.ERROR)  # no backend is chosen here
     prepare_for_megatron()
-    from moe_plugin.training.dry_run import plan_run
-    from moe_plugin.training.plan_text import describe
+    from moe_plugin.training.plan.dry_run import plan_run
+    from moe_plugin.training.plan.text import describe
 
     print(describe(plan_run(config, ranks or (launched if launched > 1 else None))))
 

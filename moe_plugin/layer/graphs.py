@@ -1,4 +1,4 @@
-"""Runs a layer's passes as CUDA graphs.
+"""An engine that replays another's launches as CUDA graphs.
 
 Each replay copies its inputs in and its outputs out, so nothing of a micro-batch stays in a
 graph, and any number of them can be in flight.
@@ -6,17 +6,20 @@ graph, and any number of them can be in flight.
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.engine import Destinations, Wanted
 from moe_plugin.backends.fp8 import Rows, buffers_of
+from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.six_gemms import SixGemms, Wgrad, kept_x
 from moe_plugin.errors import SettingError
+from moe_plugin.functional import wanted_for
+from moe_plugin.functional.gradients import Gradients, Route, place_of_gradient
+from moe_plugin.functional.inputs import check_weights, checked_rows
 from moe_plugin.layer.grouped_mlp import GroupedMLP
-from moe_plugin.layer.passes import Grads, Passes, Saved
-from moe_plugin.layer.wgrad import Route, Wgrad, overwrites
 
 Layer = TypeVar("Layer", bound=GroupedMLP)
 
@@ -36,18 +39,19 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
     if not isinstance(layer, GroupedMLP) or len(sample_args) != 3:
         raise TypeError("make_graphed takes a GroupedMLP and (x, tokens_per_expert, probs).")
     twin = copy.copy(layer)
-    twin._needs = layer._needs._replace(graphed=True)  # which `te` refuses, so `auto` passes it by
-    if twin.backend_name == "torch":
+    twin._needs, twin._graphs = layer._needs._replace(graphed=True), None
+    weights = Weights(twin.linear_fc1(), twin.linear_fc2())
+    engine = twin._engine_for(weights.flat()[0])
+    if not (isinstance(engine, SixGemms) and engine.capturable):
         raise SettingError(
-            "The 'torch' backend reads the counts on the host, so it cannot be captured; "
+            f"The {engine.name!r} backend reads the counts on the host, so it cannot be captured; "
             "use backend='cuda' or 'triton' on a GPU."
         )
-    passes, x, _, probs = twin._prepare(*sample_args)
-    assert isinstance(passes, Passes)
+    check_weights(engine.problem, weights)
+    x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
     if not len(x):
         raise ValueError("The sample x has 0 rows; give it as many as any call will have.")
-    passes = replace(passes, for_backward=True)
-    twin._replace_passes = _Graphs(passes, x, probs, layer.num_experts, layer._queue is not None)
+    twin._graphs = _Graphs(engine, x, probs, weights, layer.need_backward_dw())
     return twin
 
 
@@ -61,144 +65,145 @@ def _capture(function: Callable[[], Any], device: torch.device) -> tuple[Callabl
 
 
 class _Graph:
-    """A function of row tensors and counts that returns row tensors and other tensors."""
+    """A function of counts and of row tensors, some of which may be None, that returns more."""
 
     @torch.no_grad()
-    def __init__(self, function: Callable, counts: Tensor, *rows: Rows) -> None:
+    def __init__(self, function: Callable, counts: Tensor, *rows: Rows | None) -> None:
         # With zero counts, the run that compiles the kernels adds nothing to `main_grad`.
-        self.counts, self.rows = torch.zeros_like(counts), [*map(_zeros_like, rows)]
+        self.counts = torch.zeros_like(counts)
+        self.rows = [_each_buffer(torch.zeros_like, each) for each in rows]
         function(self.counts, *self.rows)
-        self.replay, (self.row_outputs, self.other_outputs) = _capture(
+        self.replay, self.outputs = _capture(
             lambda: function(self.counts, *self.rows), counts.device
         )
 
-    def __call__(self, num_rows: int, counts: Tensor, *rows: Rows) -> tuple[list[Any], Grads]:
+    def __call__(self, num_rows: int, counts: Tensor, *rows: Rows | None) -> list[Any]:
         self.counts.copy_(counts if counts.is_cuda else counts.clone(), non_blocking=True)
         for static, given in zip(self.rows, rows, strict=True):
             for target, source in zip(buffers_of(static), buffers_of(given), strict=True):
                 target[: len(source)] = source  # rows left from a longer call are surplus to this
         self.replay()
-        passed_through = dict(zip(map(id, self.rows), rows, strict=True))
-        return (
-            [
-                passed_through[id(out)] if id(out) in passed_through else _copy(out, num_rows)
-                for out in self.row_outputs
-            ],
-            [None if output is None else output.clone() for output in self.other_outputs],
-        )
+        passed_through = dict(zip(map(_address, self.rows), rows, strict=True))
+        return [
+            passed_through[key]
+            if (key := _address(out)) in passed_through
+            else _copy(out, num_rows)
+            for out in self.outputs
+        ]
 
 
-def _zeros_like(rows: Rows) -> Rows:
-    return torch.zeros_like(rows) if isinstance(rows, Tensor) else rows.map(torch.zeros_like)
+def _each_buffer(function: Callable[[Tensor], Tensor], rows: Rows | None) -> Rows | None:
+    return function(rows) if isinstance(rows, Tensor) else rows and rows.map(function)
 
 
-def _copy(rows: Rows, num_rows: int) -> Rows:
+def _address(rows: Rows | None) -> tuple[int, ...]:
+    return tuple(buffer.data_ptr() for buffer in buffers_of(rows))
+
+
+def _copy(rows: Rows | None, num_rows: int) -> Rows | None:
     """Only the device knows how many blocks the rows fill, so quantised ones are copied whole."""
-    return rows[:num_rows].clone() if isinstance(rows, Tensor) else rows.map(torch.clone)
+    return _each_buffer(torch.clone, rows[:num_rows] if isinstance(rows, Tensor) else rows)
+
+
+class _ReplayedWgrad(NamedTuple):
+    graphs: "_Graphs"
+    counts: Tensor
+    rows: Sequence[Any]  # probs, and the rest as `Wgrad` has them
+
+    def operands(self) -> list[Tensor]:
+        return [self.counts, *(buffer for each in self.rows for buffer in buffers_of(each))]
+
+    def run(self, into: Destinations) -> None:
+        self.graphs.replay_into(into, self.graphs.wgrad, self.counts, *self.rows)
 
 
 class _Graphs:
-    def __init__(self, eager: Passes, x: Tensor, probs: Tensor, experts: int, delay: bool) -> None:
-        self.routes = [Route.of(parameter) for parameter in eager.parameters()]
-        self.fingerprint = _fingerprint(eager, x, probs)
-        self.capacity = len(x)
-        x, probs = x.contiguous(), probs.contiguous()
-        counts = torch.zeros(experts, dtype=torch.int64, device=x.device)
+    counts_on_device = deterministic = True
+    capturable = False
+
+    def __init__(
+        self, eager: SixGemms, x: Tensor, probs: Tensor, weights: Weights, delay: bool
+    ) -> None:
+        self.name, self.problem, self.release = eager.name, eager.problem, eager.release
+        self._fingerprint, self._capacity = _fingerprint(weights, x, probs), len(x)
+        wanted = wanted_for(weights, dx=True)._replace(backward=True)
+        self._gradients = Gradients(weights, [*map(Route.of, weights.flat())])
+        into, self._delay = self._gradients.destinations, delay
 
         def forward(counts: Tensor, x: Tensor, probs: Tensor) -> Any:
-            y, flat = eager.forward(x, probs, counts)
-            saved = Saved.of(flat)
-            return (y, saved.x, saved.h), (saved.counts,)
+            y, (self._clamped, _, h, *kept), self._memo = eager.forward(
+                x, probs, counts, weights, wanted
+            )
+            return y, h, kept_x(kept) if kept else None
 
-        def backward(counts: Tensor, dy: Tensor, x: Rows, h: Tensor, probs: Tensor) -> Any:
-            dx, dp, wgrad = eager.dgrad(dy, Saved(x, h, probs, counts).flat(), needs_dx=True)
-            if delay:
-                return (dx, dp, wgrad.fc2.grad_output, wgrad.fc1.grad_output, wgrad.fc2.inputs), ()
-            return (dx, dp), wgrad.run(self.routes)
+        def backward(counts: Tensor, probs: Tensor, dy: Tensor, h: Tensor, x: Rows | None) -> Any:
+            saved = counts, probs, h, *buffers_of(x)
+            dx, dp, wgrad = eager.backward(self._memo, dy, saved, None if delay else into)
+            return dx, dp, *(wgrad[3:] if wgrad else ())
 
-        def wgrad(counts: Tensor, x: Rows, probs: Tensor, *rest: Rows) -> Any:
-            groups = eager.kernels.group(counts, self.capacity)
-            return (), eager.wgrad(groups, x, probs, *rest).run(self.routes)
+        def wgrad(counts: Tensor, *rows: Any) -> Any:
+            Wgrad(eager.kernels, eager.kernels.group(counts, len(x)), *rows).run(into)
+            return ()
 
-        self.forward = _Graph(forward, counts, x, probs)
-        y, kept_x, h = self.forward.row_outputs
-        self.backward = _Graph(backward, counts, y, kept_x, h, probs)
-        if delay and any(route is not Route.NOWHERE for route in self.routes):
-            self.wgrad = _Graph(wgrad, counts, kept_x, probs, *self.backward.row_outputs[2:])
+        counts = torch.zeros(eager.problem.num_experts, dtype=torch.int64, device=x.device)
+        self._forward = _Graph(forward, counts, x, probs)
+        self._backward = _Graph(backward, counts, probs, *self._forward.outputs)
+        if delay:
+            self.wgrad = _Graph(wgrad, counts, probs, *self._backward.outputs[2:])
 
-    def __call__(self, eager: Passes, x: Tensor, probs: Tensor) -> Passes:
-        if len(x) > self.capacity:
+    def forward(
+        self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
+    ) -> tuple[Tensor, Sequence[Tensor], None]:
+        if len(x) > self._capacity:
             raise ValueError(
-                f"x has {len(x)} rows, but the graphs hold {self.capacity}; "
+                f"x has {len(x)} rows, but the graphs hold {self._capacity}; "
                 "call make_graphed with a longer sample."
             )
-        if _fingerprint(eager, x, probs) != self.fingerprint:
+        if _fingerprint(weights, x, probs) != self._fingerprint:
             raise RuntimeError(
                 "The parameters, their main_grad or the inputs' dtypes have changed or moved since "
                 "make_graphed; call it again, after DDP and any .to()."
             )
-        return _ReplayedPasses(eager.kernels, eager.fc1, eager.fc2, self)
-
-    def check_routes(self, routes: list[Route]) -> None:
-        if routes != self.routes:
-            raise RuntimeError(
-                "A graphed layer computes all the gradients that it was captured with; use the "
-                "original layer for torch.autograd.grad or backward(inputs=...)."
-            )
-
-
-def _fingerprint(passes: Passes, x: Tensor, probs: Tensor) -> list[Any]:
-    """Everything that a graph has baked in."""
-    facts: list[Any] = [x.dtype, probs.dtype]
-    for parameter in passes.parameters():
-        main_grad = getattr(parameter, "main_grad", None)
-        grad_address = None if main_grad is None else main_grad.data_ptr()
-        facts += [
-            parameter.data_ptr(),
-            parameter.requires_grad,
-            grad_address,
-            overwrites(parameter),
-        ]
-    return facts
-
-
-@dataclass(frozen=True)
-class _Counts:
-    counts: Tensor
-
-
-@dataclass
-class _ReplayedWgrad(Wgrad):
-    graphs: _Graphs
-
-    def run(self, routes: list[Route]) -> Grads:
-        self.graphs.check_routes(routes)
-        (_, dh, x, _), (_, dy, a, probs) = self.fc1, self.fc2
-        assert probs is not None
-        return self.graphs.wgrad(len(probs), self.groups.counts, x, probs, dy, dh, a)[1]
-
-
-@dataclass
-class _ReplayedPasses(Passes):
-    graphs: _Graphs
-
-    def forward(self, x: Tensor, probs: Tensor, counts: Tensor) -> tuple[Tensor, list[Tensor]]:
-        (y, kept_x, h), (clamped,) = self.graphs.forward(len(x), counts, x, probs)
-        assert clamped is not None
-        return y, Saved(kept_x, h, probs, clamped).flat()
-
-    def dgrad(
-        self, dy: Tensor, saved: Sequence[Tensor], needs_dx: bool
-    ) -> tuple[Tensor | None, Tensor, Wgrad]:
-        x, h, probs, counts = Saved.of(saved)
-        (dx, dp, *rest), _ = self.graphs.backward(len(dy), counts, dy, x, h, probs)
-        wgrad = self.wgrad(_Counts(counts), x, probs, *rest)
-        return dx, dp, _ReplayedWgrad(**vars(wgrad), graphs=self.graphs)
+        y, h, kept = self._forward(len(x), counts, x, probs)
+        return y, (self._clamped.clone(), probs, h, *buffers_of(kept)), None
 
     def backward(
-        self, dy: Tensor, saved: Sequence[Tensor], needs_dx: bool, routes: list[Route]
-    ) -> tuple[Tensor | None, Tensor, Grads]:
-        self.graphs.check_routes(routes)
-        x, h, probs, counts = Saved.of(saved)
-        (dx, dp), grads = self.graphs.backward(len(dy), counts, dy, x, h, probs)
-        return dx, dp, grads
+        self, memo: None, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
+    ) -> tuple[Tensor, Tensor, _ReplayedWgrad | None]:
+        counts, probs, h, *kept = saved
+        rows = probs.detach(), dy, h, kept_x(kept) if kept else None
+        if into is not None and not self._delay:
+            dx, dp = self.replay_into(into, self._backward, counts, *rows)
+            return dx, dp, None
+        dx, dp, *operands = self._backward(len(dy), counts, *rows)
+        wgrad = _ReplayedWgrad(self, counts, (rows[0], *operands))
+        if into is not None:
+            wgrad.run(into)
+        return dx, dp, wgrad if into is None else None
+
+    def replay_into(self, into: Destinations, graph: _Graph, counts: Tensor, *rows: Any) -> Any:
+        """A graph adds to `main_grad` itself. What it leaves in its own buffers is copied out."""
+        pairs: list[Any] = [*zip(self._gradients.sinks, (*into[0], *into[1]), strict=True)]
+        for sink, given in pairs:
+            if _kind(given, sink.buffers) != _kind(sink.destination, sink.buffers):
+                raise RuntimeError(
+                    "A graphed layer computes all the gradients that it was captured with; use the "
+                    "original layer for torch.autograd.grad or backward(inputs=...)."
+                )
+        outputs = graph(len(rows[0]), counts, *rows)
+        for sink, given in pairs:
+            if sink.buffers:
+                given.tensors.copy_(sink.destination.tensors)
+        return outputs
+
+
+def _kind(destination: Any, is_buffer: object) -> object:
+    """Buffers stand in for one another, and a `main_grad` only for itself."""
+    if destination is None:
+        return None
+    return destination.tensors.dtype if is_buffer else destination.tensors[0].data_ptr()
+
+
+def _fingerprint(weights: Weights, x: Tensor, probs: Tensor) -> list[Any]:
+    """Everything that a graph has baked in."""
+    return [x.dtype, probs.dtype, *((p.data_ptr(), place_of_gradient(p)) for p in weights.flat())]

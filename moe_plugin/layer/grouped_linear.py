@@ -1,7 +1,6 @@
 """The parameters of one projection, in either layout."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,41 +8,6 @@ from torch import Tensor, nn
 from moe_plugin.backends.interface import ExpertTensors, Projection
 
 LAYOUTS = ("stacked", "per_expert")
-
-
-class ParameterGroup(NamedTuple):
-    """All experts' weights, or all their biases: one stacked parameter, or one for each."""
-
-    parameters: tuple[Tensor, ...]
-    stacked: bool
-
-    def arrange(self, tensors: list[Tensor] | tuple[Tensor, ...]) -> ExpertTensors:
-        """Tensors that stand one for one with the parameters, as a backend takes them."""
-        return tensors[0] if self.stacked else tuple(tensors)
-
-    def as_operand(self, dtype: torch.dtype) -> ExpertTensors:
-        """The parameters themselves or, under autocast, a copy in the dtype of the rows."""
-        first = self.parameters[0]
-        if first.dtype == dtype:
-            return first if self.stacked else self.parameters
-        return (first if self.stacked else torch.stack(self.parameters)).to(dtype)
-
-
-_NO_BIAS = ParameterGroup((), stacked=False)
-
-
-class ProjectionParameters(NamedTuple):
-    weight: ParameterGroup
-    bias: ParameterGroup  # empty if there is none
-
-    def flat(self) -> tuple[Tensor, ...]:
-        return self.weight.parameters + self.bias.parameters
-
-    def as_operands(self, dtype: torch.dtype) -> Projection:
-        weight, bias = self
-        return Projection(
-            weight.as_operand(dtype), bias.as_operand(dtype) if bias.parameters else None
-        )
 
 
 class GroupedLinear(nn.Module):
@@ -76,7 +40,6 @@ class GroupedLinear(nn.Module):
         self._weight_names = [f"weight{suffix}" for suffix in suffixes]
         self._bias_names = [f"bias{suffix}" for suffix in suffixes] if bias else []
         weight_shape = ((num_experts,) if self.stacked else ()) + (out_features, in_features)
-        self._weight_shape = weight_shape
 
         def parameter(shape: tuple[int, ...]) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
@@ -85,23 +48,19 @@ class GroupedLinear(nn.Module):
             self.register_parameter(weight_name, parameter(weight_shape))
             self.register_parameter(f"bias{suffix}", parameter(weight_shape[:-1]) if bias else None)
 
-    def forward(self) -> ProjectionParameters:
-        return self.parameter_groups()
+    def forward(self) -> Projection:
+        return self.projection()
 
-    def parameter_groups(self) -> ProjectionParameters:
-        weights = self._group(self._weight_names, self._weight_shape)
-        if not self._bias_names:
-            return ProjectionParameters(weights, _NO_BIAS)
-        return ProjectionParameters(weights, self._group(self._bias_names, self._weight_shape[:-1]))
+    def projection(self) -> Projection:
+        biases = self._bias_names
+        return Projection(
+            self._gather(self._weight_names), self._gather(biases) if biases else None
+        )
 
-    def _group(self, names: list[str], shape: tuple[int, ...]) -> ParameterGroup:
-        tensors = []
-        for name in names:
-            tensor = getattr(self, name)  # so that parametrizations and `functional_call` count
-            if tensor.shape != shape:
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}.")
-            tensors.append(tensor)
-        return ParameterGroup(tuple(tensors), self.stacked)
+    def _gather(self, names: list[str]) -> ExpertTensors:
+        # By `getattr`, so that parametrizations and `functional_call` count.
+        tensors = [getattr(self, name) for name in names]
+        return tensors[0] if self.stacked else tuple(tensors)
 
     def first_weight(self) -> Tensor:
         return getattr(self, self._weight_names[0])
@@ -110,8 +69,8 @@ class GroupedLinear(nn.Module):
     def reset_parameters(self) -> None:
         """Initialise each expert as `nn.Linear` does, with the same values in either layout."""
         bound = 1 / math.sqrt(self.in_features)
-        for group in self.parameter_groups():
-            for tensor in group.arrange(group.parameters) if group.parameters else ():
+        for tensors in self.projection():
+            for tensor in () if tensors is None else tensors:
                 tensor.uniform_(-bound, bound)
 
     def extra_repr(self) -> str:

@@ -1,29 +1,25 @@
 """`GroupedMLP`, the expert layer as a PyTorch module."""
 
-import functools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.backends import BACKEND_CHOICES, Backend, Needs, select_backend
+from moe_plugin.backends import BACKEND_CHOICES, Needs, engine_for
+from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
-from moe_plugin.backends.interface import Activation, Problem
-from moe_plugin.backends.te.gate import determinism_is_asked_for
-from moe_plugin.backends.te.operations import take_back
+from moe_plugin.backends.interface import Activation, Problem, Weights
 from moe_plugin.errors import require_choice, require_positive_int
-from moe_plugin.layer.function import grouped_mlp
+from moe_plugin.functional import grouped_mlp
+from moe_plugin.functional.inputs import compute_dtype
 from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear
-from moe_plugin.layer.inputs import check_parameters, check_rows, checked_counts
-from moe_plugin.layer.passes import Passes
-from moe_plugin.layer.te_passes import TEPasses
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Raise it, and migrate in `__setstate__`, whenever the attributes of the layer's modules change.
-PICKLE_FORMAT = 1
+PICKLE_FORMAT = 2
 
 
 class GroupedMLP(nn.Module):
@@ -84,7 +80,8 @@ class GroupedMLP(nn.Module):
         self._fp8 = fp8
         self._needs = Needs(bool(bias), bool(delay_wgrad), self._deterministic)
         self._queue = WgradQueue() if delay_wgrad else None
-        self._replace_passes: Callable[[Any, Tensor, Tensor], Passes] | None = None  # by graphs
+        self._engine: Engine | None = None  # of the last call
+        self._graphs: Engine | None = None  # which `make_graphed` puts in every other's place
         self._description = (
             f"activation={activation!r}, clamp={clamp}, linear_offset={linear_offset}, "
             f"delay_wgrad={delay_wgrad}, backend={backend!r}, layout={layout!r}"
@@ -118,28 +115,12 @@ class GroupedMLP(nn.Module):
         return run(x, tokens_per_expert, probs)
 
     def _run(self, x: Tensor, tokens_per_expert: Tensor | Sequence[int], probs: Tensor) -> Tensor:
-        passes, x, counts, probs = self._prepare(x, tokens_per_expert, probs)
-        if x.is_meta:
-            return torch.empty_like(x)
-        if self._replace_passes is not None:
-            passes = self._replace_passes(passes, x, probs)
-        return grouped_mlp(passes, self._queue, x, counts, probs)
-
-    def _prepare(
-        self, x: Tensor, tokens_per_expert: Tensor | Sequence[int], probs: Tensor
-    ) -> tuple[Passes | TEPasses, Tensor, Tensor, Tensor]:
-        """Check and convert the arguments, and choose the kernels for them."""
-        fc1, fc2 = self.linear_fc1(), self.linear_fc2()
-        check_parameters(fc1, fc2)
-        weight = fc1.weight.parameters[0]
-        dtype = _autocast_dtype(weight)
-        if dtype is not None and isinstance(x, Tensor) and x.is_floating_point():
-            x = x.to(dtype)
-        problem = self._problem(dtype or weight.dtype, weight.device)
-        check_rows(problem, x, probs)
-        counts = checked_counts(tokens_per_expert, self.num_experts, x.shape[0])
-        name, kernels = self._backend(problem)
-        return (TEPasses if name == "te" else Passes)(kernels, fc1, fc2), x, counts, probs
+        weights = Weights(self.linear_fc1(), self.linear_fc2())
+        engine = self._engine_for(weights.flat()[0])
+        if engine is not self._engine:
+            self._engine = engine
+        delay = None if self._queue is None else self._queue.put
+        return grouped_mlp(self._graphs or engine, x, tokens_per_expert, probs, weights, delay)
 
     def need_backward_dw(self) -> bool:
         """Whether each backward pass must be followed by a call of `backward_dw()`."""
@@ -156,43 +137,40 @@ class GroupedMLP(nn.Module):
     @property
     def backend_name(self) -> str:
         """The backend that a call would run on now. `auto` follows the device and the dtype."""
-        weight = self.linear_fc1.first_weight()
-        dtype = _autocast_dtype(weight) or weight.dtype
-        return self._backend(self._problem(dtype, weight.device)).name
+        return self._engine_for(self.linear_fc1.first_weight()).name
 
     def extra_repr(self) -> str:
         return f"{self._description}, fp8={self._fp8!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_pickle_format": PICKLE_FORMAT}
+        return super().__getstate__() | {"_pickle_format": PICKLE_FORMAT, "_engine": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (found := state.pop("_pickle_format", 1)) > PICKLE_FORMAT:
             raise pickle.UnpicklingError(
                 f"This GroupedMLP has the newer format {found}; upgrade moe_plugin."
             )
+        if found == 1:
+            state |= {"_engine": None, "_graphs": state.pop("_replace_passes")}
+            for linear in ("linear_fc1", "linear_fc2"):
+                vars(state["_modules"][linear]).pop("_weight_shape", None)
         super().__setstate__(state)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        take_back(self.linear_fc1.first_weight())
+        if self._engine is not None:
+            self._engine.release(self.linear_fc1.first_weight())
         return super()._apply(*args, **kwargs)
 
-    def _problem(self, dtype: torch.dtype, device: torch.device) -> Problem:
+    def _engine_for(self, weight: Tensor) -> Engine:
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        return Problem(*sizes, self._activation, dtype, device, self._fp8)
-
-    def _backend(self, problem: Problem) -> Backend:
-        backend = select_backend(self._requested_backend, problem, self._needs)
-        if backend.name == "te" and self._needs.bias and determinism_is_asked_for():
-            needs = self._needs._replace(deterministic=True)  # it came on after the choice was made
-            return select_backend(self._requested_backend, problem, needs)
-        return backend
+        problem = Problem(*sizes, self._activation, compute_dtype(weight), weight.device, self._fp8)
+        return engine_for(self._requested_backend, problem, self._needs)
 
     def _check_backend(self) -> None:
         """Fail at construction, unless the layer may yet be moved to a GPU."""
         weight = self.linear_fc1.first_weight()
         if weight.is_cuda or not torch.cuda.is_available():
-            self._backend(self._problem(weight.dtype, weight.device))
+            self._engine_for(weight)
 
 
 def check_options(backend: str, layout: str, delay_wgrad: bool, fp8: str | None) -> None:
@@ -201,16 +179,3 @@ def check_options(backend: str, layout: str, delay_wgrad: bool, fp8: str | None)
     require_choice("layout", layout, LAYOUTS)
     require_choice("delay_wgrad", delay_wgrad, (True, False))
     require_choice("fp8", fp8, (*RECIPES, None))
-
-
-def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
-    """The dtype that autocast asks for, if it is on. As elsewhere, it leaves float64 alone."""
-    kind = _autocast_kind(weight.device)
-    if kind and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        return torch.get_autocast_dtype(kind)
-    return None
-
-
-@functools.cache
-def _autocast_kind(device: torch.device) -> str | None:
-    return device.type if torch.amp.is_autocast_available(device.type) else None

@@ -10,6 +10,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from moe_plugin.backends.interface import whole_tensors
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.megatron import precision, settings
@@ -140,19 +141,19 @@ class FusedExperts(GroupedMLP):
         experts = self._global_experts()
         for linear_name in _LINEARS:
             linear, first = getattr(self, linear_name), linear_name == "linear_fc1"
-            for kind, group in zip(("weight", "bias"), linear.parameter_groups(), strict=True):
-                for index, parameter in enumerate(group.parameters):
+            for kind, tensors in zip(("weight", "bias"), linear.projection(), strict=True):
+                for index, parameter in enumerate(whole_tensors(tensors)):
                     shard = Shard(
                         parameter,
-                        experts=experts if group.stacked else experts[index : index + 1],
+                        experts=experts if linear.stacked else experts[index : index + 1],
                         num_experts=self.config.num_moe_experts,
-                        stacked=group.stacked,
+                        stacked=linear.stacked,
                         axis=1 if kind == "weight" and not first else 0,
                         halves=self._activation.halves if first else 1,
                         tp_rank=self.tp_group.rank(),
                         tp_size=self.tp_group.size(),
                     )
-                    yield f"{linear_name}.{kind}{'' if group.stacked else index}", shard
+                    yield f"{linear_name}.{kind}{'' if linear.stacked else index}", shard
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

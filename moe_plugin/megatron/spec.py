@@ -14,8 +14,8 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_mlp import check_options
+from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.experts import FusedExperts
-from moe_plugin.megatron.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.versions import megatron_at_least
 
 Spec = TypeVar("Spec")

@@ -1,4 +1,4 @@
-"""What the experts make of each Megatron setting that concerns them. The docs show this table."""
+"""Megatron's settings that the experts warn of or refuse. The docs show this table."""
 
 import sys
 import warnings
@@ -11,67 +11,15 @@ from moe_plugin.errors import SettingError
 
 
 class Rule(NamedTuple):
-    # Fields of `TransformerConfig`, flags of Megatron-LM's trainer, or environment variables.
+    # Fields of `TransformerConfig`, or flags of Megatron-LM's trainer.
     # Those that the installed release does not have are skipped.
     names: str
-    verdict: Literal["honoured", "warned", "refused", "refused if stacked"]
+    verdict: Literal["warned", "refused", "refused if stacked"]
     note: str
     applies: Callable[[Any], bool] = bool  # to the setting's value
 
 
 RULES = (
-    Rule(
-        "hidden_size moe_latent_size moe_ffn_hidden_size params_dtype moe_apply_probs_on_input",
-        "honoured",
-        "as in Megatron's own experts",
-    ),
-    Rule(
-        "activation_func gated_linear_unit",
-        "honoured",
-        "silu, gelu or quick_gelu gated, and gelu or squared_relu ungated; others are refused",
-    ),
-    Rule(
-        "activation_func_clamp_value glu_linear_offset",
-        "honoured",
-        "gated only; with a warning where Megatron's fused SwiGLU may ignore them",
-    ),
-    Rule("add_bias_linear", "honoured", "refused with expert tensor parallelism"),
-    Rule(
-        "init_method output_layer_init_method perform_initialization use_cpu_initialization",
-        "honoured",
-        "each expert has its own seed, so its weights do not depend on EP or expert TP",
-    ),
-    Rule("moe_single_grouped_weight moe_single_grouped_bias", "honoured", "either selects stacked"),
-    Rule(
-        "delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad",
-        "honoured",
-        "the wgrad waits for Megatron's call",
-    ),
-    Rule(
-        "gradient_accumulation_fusion bias_activation_fusion use_fused_weighted_squared_relu",
-        "honoured",
-        "always fused, with the same mathematics when they are off",
-    ),
-    Rule(
-        "recompute_granularity recompute_modules",
-        "honoured",
-        "the activation (moe_act) is always recomputed",
-    ),
-    Rule(
-        "moe_shared_expert_intermediate_size moe_expert_capacity_factor "
-        "moe_expert_rank_capacity_factor",
-        "honoured",
-        "by Megatron's own shared experts and dispatcher",
-    ),
-    Rule(
-        "deterministic_mode", "honoured", "results repeat bit for bit; `te` is refused with a bias"
-    ),
-    Rule(
-        "fp8 fp8_recipe fp4 fp4_recipe fp8_wgrad first_last_layers_bf16",
-        "honoured",
-        "see [FP8](fp8.md#in-megatron), which lists the values that are refused",
-    ),
-    Rule("NVTE_EXT_MARGIN_SM", "honoured", "that many SMs are left free"),
     Rule(
         "use_transformer_engine_op_fuser moe_use_grouped_tensor",
         "warned",
@@ -162,7 +110,7 @@ def job_flags() -> Any:
 
 def check_settings(config: TransformerConfig, layout: str) -> None:
     for names, verdict, note, applies in RULES:
-        for name in names.split() if verdict != "honoured" else ():
+        for name in names.split():
             source = job_flags() if name.startswith("--") else config
             value = getattr(source, name.removeprefix("--").replace("-", "_"), None)
             if value is None or not applies(value):

@@ -12,19 +12,19 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import distributed
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.training import checkpoint_folders, checkpoints, compatibility, ranks, run_folder
-from moe_plugin.training.checkpoints import Progress
+from moe_plugin.files import replace_file, writing
+from moe_plugin.training import checkpoint, ranks, run_folder
+from moe_plugin.training.checkpoint import Progress, compatibility, folders
 from moe_plugin.training.config import Config
-from moe_plugin.training.corpus import open_corpora
-from moe_plugin.training.data import Batch, Samples, ValidationSamples
-from moe_plugin.training.expert_load import RowCounter, expert_load
-from moe_plugin.training.files import replace_text, writing
-from moe_plugin.training.flops import flops_per_token
-from moe_plugin.training.layout import global_batch_size
-from moe_plugin.training.megatron_config import MegatronConfig, build_megatron_config
-from moe_plugin.training.metrics import Metrics, Reporter
+from moe_plugin.training.config.layout import global_batch_size
+from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
+from moe_plugin.training.config.sections import TrainingSection
+from moe_plugin.training.data.corpus import open_corpora
+from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
+from moe_plugin.training.metrics.expert_load import RowCounter, expert_load
+from moe_plugin.training.metrics.flops import flops_per_token
+from moe_plugin.training.metrics.reporter import Metrics, Reporter
 from moe_plugin.training.model import build_model
-from moe_plugin.training.sections import TrainingSection
 from moe_plugin.training.stack import find_stack
 from moe_plugin.training.step import (
     connect_schedule,
@@ -84,7 +84,7 @@ class Run:
         config, training, data_folder = self.config, self.training, self.folder / "data"
         corpus, held_out = open_corpora(config.data, megatron.gpt.vocab_size, data_folder)
         self.settings = compatibility.record(config, megatron, corpus, self.batch_size)
-        self.saved = ranks.on_first(lambda: checkpoint_folders.latest(self.checkpoints))
+        self.saved = ranks.on_first(lambda: folders.latest(self.checkpoints))
         # A run's own checkpoint is always loaded whole: a restart must not reset the optimizer.
         with_state = self.saved is not None or training.load_optimizer
         header = self._starting_point(with_state)
@@ -94,7 +94,7 @@ class Run:
         self.optimizer = get_megatron_optimizer(megatron.optimizer, self.model)
         connect_schedule(megatron.transformer, self.model, self.optimizer)
         if header:
-            checkpoints.load(header, self.model, self.optimizer, with_state)
+            checkpoint.load(header, self.model, self.optimizer, with_state)
         self.progress = header.progress if header else Progress()
         self.scheduler = _scheduler(training, megatron, self.optimizer)
         self.scheduler.step(self.progress.step)
@@ -111,10 +111,10 @@ class Run:
         self.batches: list[Batch] = []
         self.bad_data: SettingError | None = None
 
-    def _starting_point(self, with_state: bool) -> checkpoints.Header | None:
+    def _starting_point(self, with_state: bool) -> checkpoint.Header | None:
         if not (folder := self.saved or self.training.load):
             return None
-        header = checkpoints.read_header(Path(folder).expanduser())
+        header = checkpoint.read_header(Path(folder).expanduser())
         logger.info("continuing from %s", header.folder)
         own = self.saved is not None
         compatibility.check(header.folder, header.settings, self.settings, own, with_state)
@@ -178,14 +178,14 @@ class Run:
     def _save(self) -> None:
         started, keep = time.perf_counter(), self.training.keep_checkpoints
         gather_weights(self.model)
-        self.saved = checkpoints.save(
+        self.saved = checkpoint.save(
             self.checkpoints, self.progress, self.model, self.optimizer, self.settings, keep
         )
         logger.info("saved %s in %.1f s", self.saved, time.perf_counter() - started)
 
     def _write_config(self) -> None:
         with writing(path := self.folder / "config.yaml"):
-            replace_text(path, self.config.to_yaml())
+            replace_file(path, self.config.to_yaml().encode())
 
 
 def _require_finite(step: int, figures: dict[str, float | None]) -> None:

@@ -13,13 +13,14 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from moe_plugin.errors import SettingError
-from moe_plugin.megatron import repairs, with_fused_experts
-from moe_plugin.megatron.reshardable_state import repair_reshardable_state
+from moe_plugin.megatron import with_fused_experts
+from moe_plugin.megatron.compat import repairs
+from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.settings import megatron_runs_wgrad
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import Config
-from moe_plugin.training.megatron_config import MegatronConfig, megatron_refusals
-from moe_plugin.training.sections import ExpertsSection
+from moe_plugin.training.config.megatron_config import MegatronConfig, megatron_refusals
+from moe_plugin.training.config.sections import ExpertsSection
 
 
 def build_model(config: Config, megatron: MegatronConfig) -> list[DistributedDataParallel]:

@@ -17,8 +17,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, distributed
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.megatron.cpu import run_megatron_on_cpu
-from moe_plugin.training.layout import check_ranks
+from moe_plugin.megatron.compat.cpu import run_megatron_on_cpu
+from moe_plugin.training.config.layout import check_ranks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_plugin.errors import SettingError
+from moe_plugin.files import writing
 from moe_plugin.training import ranks
-from moe_plugin.training.files import writing
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from moe_plugin.backends.te import installed
+from moe_plugin import installed
+from moe_plugin.errors import quoted
 
 # What Megatron takes from Apex. A Python-only build, or PyPI's unrelated `apex`, lacks the rest.
 _APEX = ("apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda")
@@ -57,5 +58,5 @@ def _apex_failure() -> str | None:
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "apex":
                 return "Apex is not installed"
-            return f"importing Apex failed with {installed.quoted(error)}"
+            return f"importing Apex failed with {quoted(error)}"
     return None

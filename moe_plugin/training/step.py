@@ -12,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin.training import ranks
-from moe_plugin.training.data import Batch
+from moe_plugin.training.data.samples import Batch
 
 
 class StepResult(NamedTuple):

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import oracle
+from tests.support import exhaustive, oracle
 from tests.support.cases import (
     DEVICE,
     assert_matches,
     check_step,
     dtype_of,
+    engine_of,
     expected,
     expected_parameter_grads,
     fp32_or,
@@ -24,6 +25,7 @@ from tests.support.cases import (
     results,
     stacked,
 )
+from tests.support.races import programs_reversed
 
 DTYPES = [None, torch.bfloat16, torch.float16]  # None is the backend's most precise
 LAYOUTS = ["stacked", "per_expert"]
@@ -139,6 +141,7 @@ def test_saturated_activations_stay_finite(backend):
     assert all(value.isfinite().all() for value in results(layer, batch).values())
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("overwrite", [False, True], ids=["add", "overwrite"])
@@ -179,13 +182,15 @@ def test_adding_to_a_bf16_main_grad_rounds_once(backend):
 
 
 def test_results_repeat_bit_for_bit(backend):
+    """Under the interpreter, in another order of programs too: a race between two would show."""
     layer = make_layer(backend, dtype=torch.bfloat16)
-    on_gpu = DEVICE.type == "cuda"  # the interpreter is sequential: more would only take time
+    on_gpu = DEVICE.type == "cuda"
     counts, repeats = ([3000, 1, 0, 1095], 20) if on_gpu else ([300, 1, 0, 95], 2)
     runs = []
-    for _ in range(repeats):
+    for repeat in range(repeats):
         layer.zero_grad()
-        runs.append(results(layer, make_batch(layer, counts)))
+        with programs_reversed(repeat == 1 and backend == "triton" and not on_gpu):
+            runs.append(results(layer, make_batch(layer, counts)))
     assert all(torch.equal(run[name], runs[0][name]) for run in runs[1:] for name in run)
 
 
@@ -197,15 +202,31 @@ def test_backward_keeps_only_input_preactivation_probs_and_counts(backend):
         y = batch.forward(layer)
     allowed = batch.x.nbytes + 256 * 48 * 2 + batch.probs.nbytes + batch.counts.nbytes
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) == allowed
-    assert vars(y.grad_fn).keys() == {"passes", "queue", "trained", "versions"}
-    plan = [field for field in vars(y.grad_fn.passes._groups).values() if torch.is_tensor(field)]
+    assert vars(y.grad_fn).keys() == {"call", "memo", "tracked", "versions"}
+    plan = [field for field in vars(y.grad_fn.memo.groups).values() if torch.is_tensor(field)]
     assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in plan) < allowed / 100
+
+
+@pytest.mark.parametrize("frozen", ["fc1", "fc2"])
+def test_a_frozen_projection_costs_no_wgrad_and_only_fc1_keeps_x(backend, frozen):
+    layer, saved = make_layer(backend), []
+    getattr(layer, f"linear_{frozen}").requires_grad_(False)
+    batch, kernels = make_batch(layer, [9, 0, 20, 3]), engine_of(layer).kernels
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        mock.patch.object(kernels, "wgrad", wraps=kernels.wgrad) as wgrad,
+    ):
+        actual = {name: grad for name, grad in results(layer, batch).items() if grad is not None}
+    assert wgrad.call_count == 1
+    assert any(tensor.shape == batch.x.shape for tensor in saved) == (frozen == "fc2")
+    wanted = {name: v for name, v in expected(layer, batch).items() if name[-1] != frozen[-1]}
+    assert_matches(actual, wanted, dtype_of(layer))
 
 
 def test_a_step_plans_once(backend):
     layer = make_layer(backend)
     batch = make_batch(layer, [9, 0, 20, 3])
-    kernels = layer._prepare(batch.x, batch.counts, batch.probs)[0].kernels
+    kernels = engine_of(layer).kernels
     with mock.patch.object(kernels, "group", wraps=kernels.group) as group:
         batch.step(layer)
     assert group.call_count == 1
@@ -230,7 +251,7 @@ def test_backward_follows_a_recomputation_that_routes_otherwise(backend, dtype):
     ids=str,
 )
 def test_counts_that_the_host_cannot_check_are_clamped(backend, given_counts, clamped, monkeypatch):
-    monkeypatch.setattr("moe_plugin.layer.grouped_mlp.checked_counts", lambda counts, *_: counts)
+    monkeypatch.setattr("moe_plugin.functional.checked_counts", lambda counts, *_: counts)
     layer = make_layer(backend)
     batch = make_batch(layer, clamped, surplus=12 - sum(clamped))
     wanted = expected(layer, batch)
@@ -277,9 +298,7 @@ def test_misaligned_and_strided_tensors(backend, layout):
     assert_matches(actual | main_grads(layer), wanted, dtype_of(layer))
 
 
-# On a GPU every new width is a new compilation.
-@settings(max_examples=4 if DEVICE.type == "cuda" else 15)
-@given(
+_ANY = given(
     counts=st.lists(st.just(0) | st.integers(0, 140), min_size=1, max_size=4),
     surplus=st.integers(0, 40),
     hidden=st.integers(1, 10),
@@ -289,10 +308,19 @@ def test_misaligned_and_strided_tensors(backend, layout):
     dtype=st.sampled_from(DTYPES),
     layout=st.sampled_from(LAYOUTS),
 )
-def test_any_configuration(backend, counts, surplus, hidden, ffn, activation, bias, dtype, layout):
+
+
+def check_configuration(backend, counts, surplus, hidden, ffn, activation, bias, dtype, layout):
     options = {"activation": activation, "bias": bias, "dtype": dtype, "layout": layout}
     layer = make_layer(backend, len(counts), 8 * hidden, 8 * ffn, **options)
     check_step(layer, make_batch(layer, counts, surplus))
+
+
+@pytest.mark.parametrize("examples", [3, exhaustive(15)])
+def test_any_configuration(backend, examples):
+    if DEVICE.type == "cuda" and examples > 4:
+        pytest.skip("on a GPU, every new width is a new compilation")
+    settings(max_examples=examples)(_ANY(check_configuration))(backend)
 
 
 @given(

@@ -7,11 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_plugin import GroupedMLP
+from moe_plugin import GroupedMLP, installed
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.cuda import compiler, driver
 from moe_plugin.backends.interface import Activation, Problem
-from moe_plugin.backends.te import installed
 
 
 @pytest.fixture(autouse=True)

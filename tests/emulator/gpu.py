@@ -11,7 +11,7 @@ from moe_plugin.backends import select_backend
 from moe_plugin.backends.cuda import compiler, driver, launch, support
 from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.kernel import SOURCES
-from moe_plugin.backends.slots import Slots
+from moe_plugin.backends.gpu.slots import Slots
 from tests.emulator.device import Device, Extent, Schedule
 from tests.emulator.driver import STREAM, Driver, compiled
 

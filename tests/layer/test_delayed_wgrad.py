@@ -6,7 +6,7 @@ import torch
 from torch import distributed
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin.layer.wgrad import Wgrad
+from moe_plugin.layer import wgrad_queue
 from tests.support.cases import (
     DEVICE,
     assert_matches,
@@ -17,6 +17,8 @@ from tests.support.cases import (
     make_batch,
     make_layer,
 )
+
+pytestmark = pytest.mark.smoke
 
 
 @pytest.fixture(params=["stacked", "per_expert"])
@@ -150,12 +152,12 @@ def test_stepping_with_a_wgrad_still_waiting_is_an_error(layer, batch):
 def test_another_stream_waits_for_the_dgrads_and_is_recorded_on_every_buffer(monkeypatch):
     layer = make_layer("triton", delay_wgrad=True)
     backward, side = (mock.Mock(device=DEVICE) for _ in range(2))
-    monkeypatch.setattr(Wgrad, "current_stream", lambda _: backward)
+    monkeypatch.setattr(wgrad_queue, "stream_of", lambda _: backward)
     batch = make_batch(layer, [5, 0, 9, 3])
     batch.step(layer)
 
     recorded, read = [], []
-    monkeypatch.setattr(Wgrad, "current_stream", lambda _: side)
+    monkeypatch.setattr(wgrad_queue, "stream_of", lambda _: side)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: recorded.append(pair))
     monkeypatch.setattr(
         "moe_plugin.backends.triton.launch.TritonKernels.wgrad",

@@ -12,6 +12,7 @@ from tests.support.cases import (
     DEVICE,
     assert_matches,
     dtype_of,
+    engine_of,
     expected,
     expected_parameter_grads,
     give_main_grads,
@@ -19,6 +20,7 @@ from tests.support.cases import (
     main_grads,
     make_batch,
     make_layer,
+    step_on,
     variant_selected,
 )
 from tests.support.graphs import record_launches
@@ -84,6 +86,18 @@ def test_graphs_see_new_weights_and_capture_leaves_main_grad_alone(backend):
     assert graphed.state_dict().keys() == layer.state_dict().keys()
 
 
+@pytest.mark.parametrize(("frozen", "delay"), [("fc1", True), ("fc2", False)])
+def test_a_frozen_projection(backend, frozen, delay):
+    layer = make_layer(backend, delay_wgrad=delay)
+    getattr(layer, f"linear_{frozen}").requires_grad_(False)
+    graphed, batch = graph(layer, rows=16), make_batch(layer, [1, 2, 3, 4])
+    batch.step(graphed)
+    graphed.backward_dw()
+    actual = {name: grad for name, grad in grads(layer).items() if grad is not None}
+    wanted = {n: v for n, v in expected_parameter_grads(layer, batch).items() if n[1] != frozen[2]}
+    assert_matches(actual, wanted, dtype_of(layer))
+
+
 def test_frozen_layer_has_no_wgrad_graph(backend, captures):
     graph(make_layer(backend, delay_wgrad=True).requires_grad_(False), rows=16)
     assert len(captures) == 2
@@ -113,16 +127,13 @@ def test_triton_reads_no_device_data_on_the_host():
     """Tensors on the meta device have none to read, so any attempt raises."""
     from moe_plugin.backends.triton.launch import TritonKernels
     from moe_plugin.backends.triton.tiles import tiles_for
-    from moe_plugin.layer.function import grouped_mlp
-    from moe_plugin.layer.passes import Passes
 
     dispatch = mock.Mock()
-    layer = make_layer("triton", dtype=torch.bfloat16).to("meta")
+    layer = make_layer("triton", dtype=torch.bfloat16)
     empty = functools.partial(torch.empty, device="meta")
-    problem = layer._problem(torch.bfloat16, torch.device("meta"))
+    problem = engine_of(layer).problem._replace(device=torch.device("meta"))
     for arch in ("sm_80", "sm_90"):
         kernels = TritonKernels(problem, tiles_for(arch, problem), 1, dispatch)
-        passes = Passes(kernels, layer.linear_fc1(), layer.linear_fc2())
-        x = empty(99, 32, dtype=torch.bfloat16, requires_grad=True)
-        grouped_mlp(passes, None, x, empty(4, dtype=torch.int64), empty(99)).backward(x)
+        x, counts = empty(99, 32, dtype=torch.bfloat16), empty(4, dtype=torch.int64)
+        step_on(kernels, layer.to("meta"), x, counts, empty(99))
     assert dispatch.launch.call_count == 2 * 8

@@ -26,6 +26,7 @@ from tests.support.cases import (
     stacked,
 )
 
+pytestmark = pytest.mark.smoke
 COUNTS = [5, 0, 9, 3]
 
 

@@ -20,6 +20,7 @@ def test_an_old_layer_computes_what_it_did_then(path, name):
     then = torch.load(path, weights_only=False)[name]
     for layer in (then["layer"], pickle.loads(pickle.dumps(then["layer"]))):
         assert vars(layer).keys() == vars(GroupedMLP(2, 8, 8)).keys()
+        assert vars(layer.linear_fc1).keys() == vars(GroupedMLP(2, 8, 8).linear_fc1).keys()
         assert repr(layer) == then["repr"]
         assert layer.need_backward_dw() == (name == "delayed")
         y = layer(then["x"], [3, 4], then["probs"])

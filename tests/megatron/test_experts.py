@@ -10,6 +10,7 @@ import torch
 
 from moe_plugin import make_graphed
 from moe_plugin.layer import graphs
+from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
     expected_parameter_grads,
@@ -101,22 +102,22 @@ def reduce_under_ddp(
         assert regularise or len(fired) == 4 * len(accumulators)  # once for each micro-batch
 
 
-@pytest.mark.parametrize(
-    ("layout", "overlap", "delay"),
-    list(itertools.product(["stacked", "per_expert"], [False, True], [False, True])),
-)
-def test_ddp_reduces_after_the_wgrad(layout, overlap, delay):
-    on_ranks(2, reduce_under_ddp, layout, overlap, delay)
+def with_and_without_overlap_and_delay(layout, **options):
+    for overlap, delay in itertools.product([False, True], repeat=2):
+        reduce_under_ddp(layout, overlap, delay, **options)
 
 
-@pytest.mark.parametrize(
-    ("overlap", "delay"), [(False, False), (True, False), (False, True), (True, True)]
-)
-def test_ddp_keeps_a_gradient_from_another_use_of_the_parameters(overlap, delay):
-    on_ranks(2, reduce_under_ddp, "stacked", overlap, delay, regularise=True)
+@pytest.mark.smoke
+@pytest.mark.parametrize("layout", ["stacked", "per_expert"])
+def test_ddp_reduces_after_the_wgrad(layout):
+    on_ranks(2, with_and_without_overlap_and_delay, layout)
 
 
-@pytest.mark.parametrize("delay", [False, True])
+def test_ddp_keeps_a_gradient_from_another_use_of_the_parameters():
+    on_ranks(2, with_and_without_overlap_and_delay, "stacked", regularise=True)
+
+
+@pytest.mark.parametrize("delay", [exhaustive(False), True])
 def test_ddp_reduces_after_a_replay(delay):
     on_ranks(2, reduce_under_ddp, "stacked", overlap=True, delay=delay, graphed=True)
 

@@ -22,7 +22,7 @@ def run(experts, steps, load=None, save=None, flags=None):
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    from moe_plugin.megatron.repairs import loadable_torch_adam
+    from moe_plugin.megatron.compat.repairs import loadable_torch_adam
 
     if flags:
         defaults = {"optimizer": "adam", "use_distributed_optimizer": True, "finetune": False}
@@ -83,6 +83,7 @@ def test_sequential_state_is_refused_and_its_weights_are_not(tmp_path, experts):
     assert losses == pytest.approx(wanted[2:], abs=1e-6)
 
 
+@pytest.mark.current
 def test_per_expert_has_the_buffers_of_the_real_te_grouped_mlp(tmp_path):
     if not (te := os.environ.get("MOE_PLUGIN_TEST_TE")):
         pytest.skip("needs Transformer Engine's source in MOE_PLUGIN_TEST_TE, as .ci/run sets up")

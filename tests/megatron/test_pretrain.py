@@ -11,9 +11,13 @@ import pytest
 from moe_plugin.megatron.versions import megatron_at_least
 from tests.support.training import ROOT, assert_same_curve
 
-pytestmark = pytest.mark.skipif(
-    not megatron_at_least("0.19"), reason="pretrain takes a callable --spec from megatron-core 0.19"
-)
+pytestmark = [
+    pytest.mark.smoke,
+    pytest.mark.skipif(
+        not megatron_at_least("0.19"),
+        reason="pretrain takes a callable --spec from megatron-core 0.19",
+    ),
+]
 
 TORCHRUN = """-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d
     --rdzv-endpoint 127.0.0.1:0 --rdzv-conf is_host=1 --local-addr 127.0.0.1"""

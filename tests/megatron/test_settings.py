@@ -1,5 +1,6 @@
 """The settings that the experts take from Megatron, warn about or refuse."""
 
+import argparse
 import inspect
 import re
 import sys
@@ -13,6 +14,7 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.support import RULES
+from moe_plugin.megatron.versions import megatron_at_least
 from tests.support.training import ROOT
 
 
@@ -44,6 +46,7 @@ def set_flags(monkeypatch, **flags):
     monkeypatch.setitem(sys.modules, "megatron.training.global_vars", global_vars)
 
 
+pytestmark = pytest.mark.smoke
 VERDICTS = {name: rule.verdict for rule in RULES for name in rule.names.split()}
 VALUES = {
     "moe_dispatch_fwd_dtype": "mxfp8",
@@ -55,7 +58,7 @@ VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in VERDICTS if VERDICTS[name] != "honoured"])
+@pytest.mark.parametrize("name", VERDICTS)
 def test_each_setting_is_named_at_start_up(monkeypatch, name):
     value, fields = VALUES.get(name, True), {}
     if name.startswith("--"):
@@ -68,6 +71,32 @@ def test_each_setting_is_named_at_start_up(monkeypatch, name):
     kind = UserWarning if VERDICTS[name] == "warned" else SettingError
     with expect(kind, match=re.escape(f"{name}={value!r} is not supported")):
         build("stacked", **fields)
+
+
+def megatrons_names():
+    """Fields of the installed release's config, and flags of its trainer."""
+    from megatron.training.arguments import add_megatron_arguments
+
+    flags = add_megatron_arguments(argparse.ArgumentParser()).format_help()
+    return {*TransformerConfig.__dataclass_fields__, *re.findall(r"--[\w-]+", flags)}
+
+
+def documented(verdict):
+    page = (ROOT / "docs" / "megatron.md").read_text()
+    rows = re.findall(rf"^\| (`.*`) \| {verdict} \|", page, re.MULTILINE)
+    return set(re.findall("`(.*?)`", " ".join(rows)))
+
+
+def test_every_name_is_one_that_megatron_has():
+    """A misspelt rule would never fire."""
+    gone = {"moe_use_legacy_grouped_gemm"}
+    if megatron_at_least("0.21"):
+        named = VERDICTS.keys() | documented("honoured")
+        assert named - megatrons_names() == {*gone, "NVTE_EXT_MARGIN_SM"}
+    elif not megatron_at_least("0.17"):
+        assert gone <= TransformerConfig.__dataclass_fields__.keys()
+    else:
+        pytest.skip("the oldest and the newest megatron-core have every name between them")
 
 
 def test_the_docs_show_the_table():
@@ -85,7 +114,7 @@ def test_the_table_has_every_setting_that_stock_experts_read():
         *("delay_offload_until_cuda_graph", "moe_router_topk", "bias_dropout_fusion"),
     }
     assert "activation_func" in read
-    assert read - incidental - VERDICTS.keys() == set()
+    assert read - incidental - VERDICTS.keys() - documented("honoured") == set()
 
 
 @pytest.mark.parametrize(

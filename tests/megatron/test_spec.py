@@ -11,6 +11,8 @@ from moe_plugin.megatron import with_fused_experts
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.spec import parse_options
 
+pytestmark = pytest.mark.smoke
+
 
 def experts_entry(layer_spec):
     mlp = layer_spec.submodules.mlp

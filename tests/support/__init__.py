@@ -2,5 +2,5 @@ import pytest
 
 
 def exhaustive(*values):
-    """A case that CI runs, but that the everyday test run leaves out to stay short."""
+    """A further case of a behaviour that has another. Only scripts/sweep.sh runs it."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)

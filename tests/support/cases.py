@@ -10,7 +10,11 @@ import torch
 from moe_plugin import GroupedMLP
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
-from moe_plugin.backends.gpu import chip_of
+from moe_plugin.backends.engine import Wanted
+from moe_plugin.backends.gpu.limits import chip_of
+from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.functional.gradients import Gradients, Route
 from tests.support import oracle
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -80,6 +84,23 @@ def fp32_or(dtype, backend):
 
 def dtype_of(layer):
     return next(layer.parameters()).dtype
+
+
+def engine_of(layer):
+    return layer._engine_for(layer.linear_fc1.first_weight())
+
+
+def step_on(kernels, layer, x, counts, probs):
+    """Forward and backward of the layer's weights, on these kernels and with no checks."""
+    engine, weights = SixGemms("", kernels.problem, kernels), weights_of(layer)
+    into = Gradients(weights, [*map(Route.of, weights.flat())]).destinations
+    with torch.no_grad():
+        y, saved, memo = engine.forward(x, probs, counts, weights, Wanted())
+        engine.backward(memo, y, saved, into)
+
+
+def weights_of(layer):
+    return Weights(layer.linear_fc1(), layer.linear_fc2())
 
 
 def make_layer(backend, experts=4, hidden=32, ffn=24, bias=True, seed=0, dtype=None, **options):

@@ -3,8 +3,9 @@
 import os
 import signal
 import time
+from pathlib import Path
 
-from moe_plugin.backends.torch import TorchKernels
+from moe_plugin.backends.torch.kernels import TorchKernels
 
 
 def sound(problem, named):
@@ -42,4 +43,5 @@ def crashes(problem, named):
 
 
 def hangs(problem, named):
+    Path(os.environ["HANG_REACHED"]).touch()
     time.sleep(600)

@@ -22,7 +22,8 @@ def moe_layer(plugin=None, stock=False, **settings):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig, build_module
 
-    from moe_plugin.megatron import repairs, with_fused_experts
+    from moe_plugin.megatron import with_fused_experts
+    from moe_plugin.megatron.compat import repairs
     from moe_plugin.training import ranks
 
     config = TransformerConfig(**SETTINGS | settings)

@@ -6,7 +6,7 @@ from moe_plugin.training.config import load_config
 
 
 def plan_here(name, *overrides, ranks=None):
-    from moe_plugin.training.dry_run import plan_run
+    from moe_plugin.training.plan.dry_run import plan_run
 
     if distributed.is_initialized():
         distributed.destroy_process_group()  # a dry run makes its own

@@ -10,7 +10,7 @@ import types
 
 import torch
 
-from moe_plugin.megatron import cpu, repairs
+from moe_plugin.megatron.compat import cpu, repairs
 from moe_plugin.megatron.versions import megatron_at_least
 
 job = types.SimpleNamespace(step=None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
@@ -19,7 +20,6 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TRITON_INTERPRET": "1",
 }
-_PRELOADED = ["moe_plugin.training.loop", "torch._dynamo", "pytest", "hypothesis"]
 
 
 class RankError(Exception):
@@ -38,7 +38,7 @@ def on_mortal_ranks(size, function, /, *args, **kwargs):
 
 def _run(size, function, args, kwargs, mortal):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["tests.support.warm"])
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         multiprocessing.forkserver.ensure_running()
 
@@ -80,9 +80,10 @@ def _result(pipe, process, mortal):
 def _rank(rank, size, store, pipe, function, args, kwargs, mortal):
     from torch import distributed
 
-    from moe_plugin.megatron.cpu import run_megatron_on_cpu
+    from moe_plugin.megatron.compat.cpu import run_megatron_on_cpu
 
     os.setpgrp()
+    gc.disable()  # a rank is short-lived
     filesystem_async = sys.modules.get(
         "megatron.core.dist_checkpointing.strategies.filesystem_async"
     )

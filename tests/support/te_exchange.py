@@ -22,7 +22,7 @@ def train(fused, steps, load=None, save=None):
     from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.repairs import loadable_torch_adam
+    from moe_plugin.megatron.compat.repairs import loadable_torch_adam
     from tests.support.moe_layer import SETTINGS, with_ddp
 
     config = TransformerConfig(**SETTINGS, moe_grouped_gemm=True, use_cpu_initialization=True)

@@ -68,7 +68,7 @@ class _OnGpu(torch.Tensor):
 
 def load(setup):
     """Import the release, and have it and the gate take the CPU for the setup's GPU."""
-    from moe_plugin.backends.te import installed
+    from moe_plugin import installed
     from moe_plugin.backends.triton.interpreter import repair_interpreter
 
     repair_interpreter()

@@ -1,7 +1,10 @@
 """Training runs on the tiny config."""
 
+import fcntl
 import json
 import os
+import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -29,18 +32,20 @@ def checkpoint(folder, step):
     return Path(folder) / "checkpoints" / f"iter_{step:07d}"
 
 
-def train_here(folder, *overrides, prepare=None, config=TINY, **environment):
+def train_here(folder, *overrides, prepare=None, config=TINY, save=True, **environment):
     """Train in this process, and return the kinds of expert that ran."""
     from moe_plugin.training import ranks
     from moe_plugin.training.config import load_config
+    from moe_plugin.training.config.megatron_config import build_megatron_config
     from moe_plugin.training.loop import Run
-    from moe_plugin.training.megatron_config import build_megatron_config
 
     os.environ.update(environment)
     settings = load_config(config, [f"training.output_dir={folder}", *SMALL, *overrides])
     megatron = build_megatron_config(settings)
     with ranks.model_parallel(megatron.transformer):
         run = Run(settings, megatron)
+        if not save:
+            run._save = lambda: None
         if prepare:
             prepare(run)
         run.finish()
@@ -52,6 +57,25 @@ def train(ranks, folder, *overrides, on="torch", **options):
     """Train on real ranks, check which experts ran, and return the metrics."""
     assert on_ranks(ranks, train_here, folder, *overrides, **options) == [{on}] * ranks
     return read_metrics(folder)
+
+
+def curve(ranks, folder, *overrides, **options):
+    """The same with no checkpoint, which takes as long as a few steps."""
+    return train(ranks, folder, *overrides, save=False, **options)
+
+
+def made_once(tmp_path_factory, key, make):
+    """A folder that `make` has filled, in whichever of pytest's workers first asked for it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    folder = root / f"once-{zlib.crc32(repr(key).encode()):08x}"
+    with folder.with_suffix(".lock").open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.getsize(lock.name):
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            lock.write("made")
+    return folder
 
 
 def refusal_here(folder, *overrides):

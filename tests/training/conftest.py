@@ -1,20 +1,28 @@
 import pytest
 
-from tests.support.training import checkpoint, train
+from tests.support.ranks import on_ranks
+from tests.support.training import checkpoint, made_once, read_metrics, train_here
+
+
+def start_and_train_stock(folder, model, shared, prepare):
+    train_here(folder / "start", *model, "training.steps=0", prepare=prepare)
+    return train_here(folder, *shared, "experts.backend=megatron", save=False)
 
 
 @pytest.fixture(scope="session")
 def stock(tmp_path_factory):
     """For some model settings: the overrides that start from shared weights, and stock's curve."""
-    runs = {}
 
-    def run(*model, steps=4, prepare=None):
-        if (model, steps, prepare) not in runs:
-            start, folder = tmp_path_factory.mktemp("start"), tmp_path_factory.mktemp("stock")
-            train(1, start, *model, "training.steps=0", prepare=prepare)
-            shared = (*model, f"training.load={checkpoint(start, 0)}", f"training.steps={steps}")
-            curve = train(1, folder, *shared, "experts.backend=megatron", on="SequentialMLP")
-            runs[model, steps, prepare] = shared, curve
-        return runs[model, steps, prepare]
+    def run(*model, steps=3, prepare=None):
+        def shared(folder):
+            load = f"training.load={checkpoint(folder / 'start', 0)}"
+            return (*model, load, f"training.steps={steps}")
+
+        def make(folder):
+            ran = on_ranks(1, start_and_train_stock, folder, model, shared(folder), prepare)
+            assert ran == [{"SequentialMLP"}]
+
+        folder = made_once(tmp_path_factory, (model, steps, prepare and prepare.__name__), make)
+        return shared(folder), read_metrics(folder)
 
     return run

@@ -13,7 +13,7 @@ from tests.support.training import (
     SHARDED,
     TP,
     assert_same_curve,
-    train,
+    curve,
 )
 
 NO_BIAS = ("model.add_bias_linear=false",)
@@ -36,16 +36,17 @@ LAYOUTS = {
 }
 each_kind_of_experts = pytest.mark.parametrize(
     "experts",
-    [(), exhaustive((DELAY,)), exhaustive((PER_EXPERT,)), (PER_EXPERT, DELAY)],
-    ids=["stacked", "stacked delayed", "per_expert", "per_expert delayed"],
+    [(), (PER_EXPERT, DELAY), exhaustive((DELAY,)), exhaustive((PER_EXPERT,))],
+    ids=["stacked", "per_expert delayed", "stacked delayed", "per_expert"],
 )
 
 
+@pytest.mark.thinned
 @each_kind_of_experts
 @pytest.mark.parametrize(("model", "layout"), LAYOUTS.values(), ids=LAYOUTS)
 def test_two_ranks(stock, tmp_path, model, layout, experts):
     shared, wanted = stock(*model)
-    assert_same_curve(train(2, tmp_path, *shared, *layout, *experts), wanted)
+    assert_same_curve(curve(2, tmp_path, *shared, *layout, *experts), wanted)
 
 
 def route_to_the_first_experts(run):
@@ -58,7 +59,7 @@ def route_to_the_first_experts(run):
 def test_a_rank_that_gets_no_tokens(stock, tmp_path, experts):
     shared, wanted = stock(prepare=route_to_the_first_experts)
     assert wanted[0]["grad_norm"] != stock()[1][0]["grad_norm"]
-    assert_same_curve(train(2, tmp_path, *shared, EP, *OVERLAP, *experts), wanted)
+    assert_same_curve(curve(2, tmp_path, *shared, EP, *OVERLAP, *experts), wanted)
 
 
 @pytest.mark.parametrize(
@@ -72,18 +73,22 @@ def test_a_rank_that_gets_no_tokens(stock, tmp_path, experts):
         ),
         pytest.param(
             (EP, *OVERLAP, "model.overlap_dispatch_backward_with_experts_wgrad=true"),
-            marks=pytest.mark.skipif(
-                not megatron_at_least("0.18"), reason="needs megatron-core 0.18"
-            ),
+            marks=[
+                pytest.mark.current,
+                pytest.mark.skipif(
+                    not megatron_at_least("0.18"), reason="needs megatron-core 0.18"
+                ),
+            ],
         ),
     ],
     ids=["TP with EP", "recomputed experts", "recomputed layers", "Megatron's dispatch overlap"],
 )
 def test_combinations(stock, tmp_path, options):
     shared, wanted = stock()
-    assert_same_curve(train(2, tmp_path, *shared, *options), wanted)
+    assert_same_curve(curve(2, tmp_path, *shared, *options), wanted)
 
 
+@pytest.mark.smoke
 def test_expert_and_data_parallelism_on_four_ranks(stock, tmp_path):
     shared, wanted = stock()
-    assert_same_curve(train(4, tmp_path, *shared, EP, *SHARDED, DELAY), wanted)
+    assert_same_curve(curve(4, tmp_path, *shared, EP, *SHARDED, DELAY), wanted)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.gpu import chip_of
+from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.interface import Activation, Problem
 from moe_plugin.backends.te import gate
 from tests.support.cases import DEVICE
@@ -30,6 +30,7 @@ def train_alone(folder, *overrides):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_half_precision_with_delayed_wgrad_learns(tmp_path):
     options = ("model.bf16=true", "experts.delay_wgrad=true", "ddp.overlap_grad_reduce=true")
     problem = Problem(8, 64, 64, Activation.named("swiglu"), torch.bfloat16, DEVICE)

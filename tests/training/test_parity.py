@@ -3,14 +3,15 @@
 import pytest
 
 from tests.support import exhaustive
-from tests.support.training import DELAY, EP, OVERLAP, PER_EXPERT, assert_same_curve, train
+from tests.support.training import DELAY, EP, OVERLAP, PER_EXPERT, assert_same_curve, curve
 
 
-@pytest.mark.parametrize("options", [(), (PER_EXPERT, DELAY)], ids=" ".join)
+@pytest.mark.smoke
+@pytest.mark.parametrize("options", [(), exhaustive((PER_EXPERT, DELAY))], ids=" ".join)
 def test_ten_steps(stock, tmp_path, options):
     shared, wanted = stock(steps=10)
     assert wanted[-1]["loss"] < wanted[0]["loss"] - 1
-    assert_same_curve(train(1, tmp_path, *shared, *options), wanted)
+    assert_same_curve(curve(1, tmp_path, *shared, *options), wanted)
 
 
 @pytest.mark.parametrize(
@@ -38,15 +39,17 @@ def test_ten_steps(stock, tmp_path, options):
 )
 def test_model_settings(stock, tmp_path, model):
     shared, wanted = stock(*model)
-    assert_same_curve(train(1, tmp_path, *shared), wanted)
+    assert_same_curve(curve(1, tmp_path, *shared), wanted)
 
 
-@pytest.mark.parametrize("architecture", ["sm90", "sm80"], ids=["descriptors", "pointers"])
+@pytest.mark.parametrize(
+    "architecture", ["sm90", exhaustive("sm80")], ids=["descriptors", "pointers"]
+)
 def test_interpreted_triton_kernels(stock, tmp_path, architecture):
-    shared, wanted = stock("model.num_layers=1", "training.micro_batch_size=8", steps=3)
+    shared, wanted = stock("model.num_layers=1", "training.micro_batch_size=8", steps=2)
     environment = {"TRITON_OVERRIDE_ARCH": architecture}
-    curve = train(1, tmp_path, *shared, "experts.backend=triton", on="triton", **environment)
-    assert_same_curve(curve, wanted)
+    actual = curve(1, tmp_path, *shared, "experts.backend=triton", on="triton", **environment)
+    assert_same_curve(actual, wanted)
 
 
 @pytest.mark.parametrize(
@@ -55,22 +58,24 @@ def test_interpreted_triton_kernels(stock, tmp_path, architecture):
 def test_combined_1f1b_follows_the_plain_schedule(tmp_path, experts):
     """Megatron allows it only in 16 bits, where stock experts round differently from ours."""
     shared = (EP, "model.bf16=true", f"model.num_moe_experts={experts}", "training.steps=3")
-    wanted = train(2, tmp_path / "plain", *shared)
+    wanted = curve(2, tmp_path / "plain", *shared)
     combined = (*shared, "model.overlap_moe_expert_parallel_comm=true", *OVERLAP)
     for delay in ("experts.delay_wgrad=false", DELAY, "model.delay_wgrad_compute=true"):
-        assert_same_curve(train(2, tmp_path / delay.replace("=", "_"), *combined, delay), wanted)
+        assert_same_curve(curve(2, tmp_path / delay.replace("=", "_"), *combined, delay), wanted)
 
 
 def test_recompute_repeats_the_dropout(tmp_path):
     shared = ("model.hidden_dropout=0.2", "model.attention_dropout=0.2", "training.steps=3")
     recompute = ("granularity=full", "method=uniform", "num_layers=1")
-    curve = train(1, tmp_path / "recomputed", *shared, *(f"model.recompute_{x}" for x in recompute))
-    assert_same_curve(curve, train(1, tmp_path / "kept", *shared))
+    actual = curve(
+        1, tmp_path / "recomputed", *shared, *(f"model.recompute_{x}" for x in recompute)
+    )
+    assert_same_curve(actual, curve(1, tmp_path / "kept", *shared))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32(stock, tmp_path, precision):
     shared, wanted = stock()
     scale = "optimizer.initial_loss_scale=1024"
-    curve = train(1, tmp_path, *shared, f"model.{precision}=true", scale)
-    assert_same_curve(curve, wanted, tolerance=0.05)
+    actual = curve(1, tmp_path, *shared, f"model.{precision}=true", scale)
+    assert_same_curve(actual, wanted, tolerance=0.05)

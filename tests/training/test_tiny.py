@@ -11,15 +11,17 @@ from moe_plugin.training.config import load_config
 from tests.support.training import ROOT, TINY, checkpoint, read_metrics
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_tiny_run_learns(tmp_path, ranks):
     overrides = ["training.steps=80", f"model.expert_model_parallel_size={ranks}"]
+    overrides += [f"training.micro_batch_size={32 // ranks}"]  # the same batches, in less time
     environment = os.environ | {
         "PYTHON": sys.executable,
         "NPROC_PER_NODE": str(ranks),
         "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
+        "OMP_DISPLAY_ENV": "verbose",
     }
+    environment.pop("OMP_WAIT_POLICY", None)
     command = [ROOT / "scripts" / "train.sh", TINY, *overrides]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -33,6 +35,8 @@ def test_the_tiny_run_learns(tmp_path, ranks):
     assert (run / "checkpoints" / "latest_checkpointed_iteration.txt").read_text() == "80"
     assert load_config(run / "config.yaml") == load_config(TINY, overrides)
 
+    # The launcher's threads, which do no work, and then the ranks', which must soon sleep.
+    assert re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)[-ranks:] == ["1000"] * ranks
     assert done.stderr.count("experts run on the torch backend") == 1
     assert re.search(r"80/80 .*loss \d\.\d+, [\d,]+ tokens/s", done.stderr)
     assert "%|" not in done.stderr  # no progress bar in a log

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_plugin.backends.cuda.driver import TENSOR_MAP_BYTES, Driver, TensorMap
 from moe_plugin.backends.cuda.tiles import ROW_BYTES
-from moe_plugin.backends.slots import Slots
+from moe_plugin.backends.gpu.slots import Slots
 
 _ALIGNMENT = 64
 _REACH = 2**30  # see `RowMatrix` in kernels/operands.cuh

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from moe_plugin.backends import cache
 from moe_plugin.backends.cuda.kernel import SOURCES, Kernel
+from moe_plugin.backends.gpu import cache
 
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
 

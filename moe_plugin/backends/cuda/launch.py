@@ -10,9 +10,9 @@ from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.driver import Driver
 from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
-from moe_plugin.backends.gpu import device_counts, wgrad_of_no_rows
+from moe_plugin.backends.gpu.limits import device_counts, wgrad_of_no_rows
+from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import Destination, Problem, Projection, Unquantised
-from moe_plugin.backends.slots import Writable, aligned, bias_slots, weight_slots
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -28,6 +28,8 @@ class PlannedGroups:
 
 
 class CudaKernels(Unquantised):
+    counts_on_device = True
+
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, driver: Driver) -> None:
         self.problem = problem
         self.tiles = tiles

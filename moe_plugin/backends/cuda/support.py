@@ -4,7 +4,7 @@ import torch
 
 from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, tiles_for
-from moe_plugin.backends.gpu import check_sizes, chip_of, usable_sms
+from moe_plugin.backends.gpu.limits import check_sizes, chip_of, usable_sms
 from moe_plugin.backends.interface import Kernels, Problem
 
 _MIN_NVRTC = (12, 3)

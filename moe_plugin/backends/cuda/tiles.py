@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from moe_plugin.backends.gpu.tuning import tuned
 from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.tuning import tuned
 
 # As in kernels/layout.cuh.
 TILE_M = 128

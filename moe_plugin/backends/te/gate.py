@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from moe_plugin import installed
 from moe_plugin.backends import Needs, UnavailableError
-from moe_plugin.backends.gpu import check_sizes
+from moe_plugin.backends.engine import determinism_is_asked_for
+from moe_plugin.backends.gpu.limits import check_sizes
 from moe_plugin.backends.interface import Activation, Problem
-from moe_plugin.backends.te import installed, recipes
-from moe_plugin.backends.te.installed import Installed
+from moe_plugin.backends.te import recipes
+from moe_plugin.errors import quoted
+from moe_plugin.installed import Installed
 
 
 class Feature(NamedTuple):
@@ -99,16 +102,8 @@ def judge(problem: Problem, needs: Needs) -> Verdict:
         # Which recipes take that path changes with each release, so all are held to its limits.
         faults += tuple(_device_path_faults(te, problem, capability)) if on_device else ()
     except (AttributeError, RuntimeError, TypeError) as error:  # a fork, or a later release
-        return Verdict((f"probing TE {te.version} failed with {installed.quoted(error)}",))
+        return Verdict((f"probing TE {te.version} failed with {quoted(error)}",))
     return Verdict(faults, on_device and not problem.fp8)  # FP8 rows are padded from the host
-
-
-def determinism_is_asked_for() -> bool:
-    """By PyTorch's switch or by TE's."""
-    return os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0" or (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
 
 
 def _missing_features(te: Installed, problem: Problem, needs: Needs) -> Iterator[str]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu import wgrad_of_no_rows
-from moe_plugin.backends.interface import Destination
-from moe_plugin.backends.te.operations import is_addressable, whole_tensors
+from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
+from moe_plugin.backends.interface import Destination, whole_tensors
+from moe_plugin.backends.te.operations import is_addressable
 
 
 @contextlib.contextmanager

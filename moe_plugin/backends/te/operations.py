@@ -11,19 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe_plugin.backends.gpu.slots import ALIGNMENT
 from moe_plugin.backends.interface import QUICK_GELU_SLOPE, Activation, ExpertTensors, Projection
-from moe_plugin.backends.slots import ALIGNMENT
 from moe_plugin.backends.te.gate import operation_for
 
 
 def is_addressable(tensor: Tensor) -> bool:
     """Whether TE's kernels can use the tensor where it lies."""
     return tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
-
-
-def whole_tensors(tensors: ExpertTensors | None) -> tuple[Tensor, ...]:
-    """The tensors as they are held, without slicing a stacked one."""
-    return (tensors,) if isinstance(tensors, Tensor) else tensors or ()
 
 
 class Linear:
@@ -89,7 +84,7 @@ def operations_for(
     delay: bool,
 ) -> Operations:
     """Built at the first call, and again whenever a parameter has moved, as DDP moves them."""
-    tensors = [tensor for pair in projections for part in pair for tensor in whole_tensors(part)]
+    tensors = projections[0].flat() + projections[1].flat()
     if not all(map(is_addressable, tensors)):  # TE gets copies, which the next step would outdate
         return Operations(ops, activation, projections, trained, delay)
     places = [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moe_plugin.backends.fp8 import is_hybrid
 from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.te.installed import Installed
+from moe_plugin.installed import Installed
 
 ROW_ALIGNMENT = 128  # of each expert's count: enough for every recipe, on both of TE's GEMM paths
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu import device_counts
+from moe_plugin.backends.gpu.limits import device_counts
+from moe_plugin.backends.gpu.slots import aligned
 from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.slots import aligned
 from moe_plugin.backends.te.recipes import ROW_ALIGNMENT
 
 

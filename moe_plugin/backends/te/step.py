@@ -6,52 +6,35 @@ queue see the same under every backend.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from moe_plugin.backends.gpu import wgrad_of_no_rows
-from moe_plugin.backends.interface import Destination, Problem, Projection
+from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
+from moe_plugin.backends.interface import Destination
 from moe_plugin.backends.te.gradients import DelayedGemm, Remainder, accumulators
-from moe_plugin.backends.te.operations import Operations, operations_for
+from moe_plugin.backends.te.operations import Operations
 from moe_plugin.backends.te.rows import FittedRows
 from moe_plugin.backends.te.streams import in_turn
 
-
-@dataclass(frozen=True)
-class TEBackend:
-    """What `te` has in place of `Kernels`: TE's backward needs the state of its own forward."""
-
-    te: Any  # transformer_engine.pytorch
-    problem: Problem
-    delay_wgrad: bool
-    counts_on_device: bool
-    recipe: Any = None  # TE's, for `problem.fp8`
+if TYPE_CHECKING:
+    from moe_plugin.backends.te.engine import TEEngine
 
 
 class Step:
     """Forward once, then backward at most once: TE discards its state as it goes."""
 
-    def __init__(
-        self,
-        backend: TEBackend,
-        projections: tuple[Projection, Projection],
-        trained: tuple[bool, bool],
-    ) -> None:
-        self._backend = backend
-        self._operations: Operations = operations_for(
-            backend.te.ops, backend.problem.activation, projections, trained, backend.delay_wgrad
-        )
+    def __init__(self, engine: "TEEngine", operations: Operations) -> None:
+        self._engine, self._operations = engine, operations
         self._saved: list[Tensor] = []
 
     def forward(
         self, x: Tensor, probs: Tensor, counts: Tensor, for_backward: bool
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return y, a clamped copy of the counts, and the tensors that backward must be given."""
-        problem, on_device = self._backend.problem, self._backend.counts_on_device
+        problem, on_device = self._engine.problem, self._engine.counts_on_device
         rows = self._rows = FittedRows.of(problem, on_device, counts, len(x))
         if not rows.given:
             return torch.zeros_like(x), rows.counts, []
@@ -72,14 +55,14 @@ class Step:
 
         On the host, the counts have fixed how rows are cut, padded and split.
         """
-        return self._backend.counts_on_device or torch.equal(counts, self._rows.counts)
+        return self._engine.counts_on_device or torch.equal(counts, self._rows.counts)
 
     def backward(
         self, dy: Tensor, saved: Sequence[Tensor], weights: Sequence[Destination | None] = ()
     ) -> tuple[Tensor, Tensor, list[Remainder]]:
         """Return dx, dp, and what remains of each projection's gradients.
 
-        Unless the backend delays them, the two wgrads go to `weights` now.
+        Unless the engine delays them, the two wgrads go to `weights` now.
         """
         rows, linears = self._rows, self._operations.linears
         if not rows.given:
@@ -98,7 +81,7 @@ class Step:
 
         remainders, split = [], len(biases[0])
         for linear, grads in zip(linears, (bias_grads[:split], bias_grads[split:]), strict=True):
-            delayed = self._backend.delay_wgrad and linear.trained
+            delayed = self._engine.delay_wgrad and linear.trained
             gemm = DelayedGemm.taken_from(linear.operation, dy.dtype) if delayed else None
             remainders.append(Remainder(gemm, torch.stack(grads) if grads else None))
         return rows.completed(dx), rows.completed(dp), remainders
@@ -106,7 +89,7 @@ class Step:
     @contextlib.contextmanager
     def _as_configured(self, rows: Tensor) -> Iterator[None]:
         """TE takes its device and its precision from its surroundings. The layer's must win."""
-        te, recipe = self._backend.te, self._backend.recipe
+        te, recipe = self._engine.te, self._engine.recipe
         precision: Any = contextlib.nullcontext()
         if recipe is not None or te.quantization.FP8GlobalStateManager.is_fp8_enabled():
             precision = te.autocast(enabled=recipe is not None, recipe=recipe)

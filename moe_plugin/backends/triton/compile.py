@@ -14,9 +14,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_plugin.backends.fp8 import for_wgrad
-from moe_plugin.backends.interface import Destination, Kernels, Problem, Projection
-from moe_plugin.backends.report import KernelReport, notable_instructions, read_ptxas_log
+from moe_plugin.backends.engine import Wanted
+from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
+from moe_plugin.backends.interface import Destination, Kernels, Problem, Projection, Weights
+from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Kernel
 from moe_plugin.backends.triton.support import kernels_for
@@ -57,7 +58,7 @@ def compiling_kernels(problem: Problem, arch: str, compiled: list[tuple[str, Any
 
 def compile_step(problem: Problem, arch: str, bias: bool, rows: int) -> list[KernelReport]:
     """Compile a training step that adds into fp32 `main_grad`. `problem.device` is `meta`."""
-    experts, hidden, width = problem.num_experts, problem.hidden_size, problem.ffn_hidden_size
+    experts, compiled = problem.num_experts, list[tuple[str, Any]]()
 
     def empty(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=problem.device)
@@ -68,19 +69,11 @@ def compile_step(problem: Problem, arch: str, bias: bool, rows: int) -> list[Ker
     def main_grad(parameter: Any) -> Destination | None:
         return None if parameter is None else Destination(parameter.float(), accumulate=True)
 
-    x, probs = empty(rows, hidden), empty(rows, dtype=torch.float32)
-    fc1, fc2 = projection(problem.activation.halves * width, hidden), projection(hidden, width)
-    compiled: list[tuple[str, Any]] = []
-    kernels = compiling_kernels(problem, arch, compiled)
-    groups = kernels.group(empty(experts, dtype=torch.int64), rows)
-    rows_in = kernels.operand(groups, x, gradient=False, wgrad=True)
-    h, a = kernels.fc1_forward(groups, rows_in, probs, fc1)
-    y = kernels.fc2_forward(groups, a, probs, fc2)
-    dy = kernels.operand(groups, y, gradient=True, wgrad=True)
-    dh, a, _ = kernels.fc2_dgrad(groups, dy, h, probs, fc2)
-    kernels.fc1_dgrad(groups, dh, fc1)
-    kernels.wgrad(groups, for_wgrad(dy, bias), a, probs, main_grad(fc2.weight), main_grad(fc2.bias))
-    kernels.wgrad(groups, dh, rows_in, None, main_grad(fc1.weight), main_grad(fc1.bias))
+    x, probs = empty(rows, problem.hidden_size), empty(rows, dtype=torch.float32)
+    weights = Weights(*(projection(*shape) for shape in problem.weight_shapes()))
+    engine = SixGemms("triton", problem, compiling_kernels(problem, arch, compiled))
+    y, saved, memo = engine.forward(x, probs, empty(experts, dtype=torch.int64), weights, Wanted())
+    engine.backward(memo, y, saved, [[*map(main_grad, each)] for each in weights])
     return [_report(name, arch, kernel) for name, kernel in compiled]
 
 

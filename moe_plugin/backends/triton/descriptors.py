@@ -12,7 +12,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_plugin.backends.fp8 import BLOCK
-from moe_plugin.backends.gpu import MAX_ROWS
+from moe_plugin.backends.gpu.limits import MAX_ROWS
 
 
 class Descriptor(TensorDescriptor):

@@ -9,7 +9,7 @@ import triton
 from packaging.version import Version
 from torch import Tensor
 
-from moe_plugin.backends.slots import ALIGNMENT
+from moe_plugin.backends.gpu.slots import ALIGNMENT
 from moe_plugin.backends.triton.context import ensure_context
 from moe_plugin.backends.triton.descriptors import Descriptor
 from moe_plugin.backends.triton.kernel import Kernel

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_plugin.backends.slots import Slots
+from moe_plugin.backends.gpu.slots import Slots
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.descriptors import Descriptor
 from moe_plugin.backends.triton.tiles import Tile

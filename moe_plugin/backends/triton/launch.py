@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu import wgrad_of_no_rows
+from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
+from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import Destination, Projection, Unquantised
-from moe_plugin.backends.slots import Slots, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.triton.bindings import PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK, Blocks, GroupedTensor, blocks_in, format_of
+from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import Destination, Projection
-from moe_plugin.backends.slots import Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.bindings import Fp8Bindings
 from moe_plugin.backends.triton.kernel import pointers

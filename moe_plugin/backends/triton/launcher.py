@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu import device_counts
+from moe_plugin.backends.gpu.limits import device_counts
+from moe_plugin.backends.gpu.slots import bias_slots
 from moe_plugin.backends.interface import Problem, Projection
-from moe_plugin.backends.slots import bias_slots
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -34,6 +34,7 @@ class DeviceGroups:
 
 class Launcher(Generic[B]):
     bind: Callable[[Problem, Tiles], B]
+    counts_on_device = True
 
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, dispatch: Dispatch) -> None:
         self.problem = problem

@@ -8,7 +8,7 @@ import triton
 from packaging.version import Version
 
 from moe_plugin.backends import UnavailableError, check_recipe
-from moe_plugin.backends.gpu import check_sizes, chip_of, usable_sms
+from moe_plugin.backends.gpu.limits import check_sizes, chip_of, usable_sms
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, FP8_CHIPS, architecture_name, tiles_for
 

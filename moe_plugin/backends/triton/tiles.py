@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from moe_plugin.backends.gpu.tuning import tuned
 from moe_plugin.backends.interface import Activation, Problem
-from moe_plugin.backends.tuning import tuned
 
 
 @dataclass(frozen=True)

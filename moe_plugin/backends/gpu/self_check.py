@@ -1,0 +1,120 @@
+"""Tries a GPU backend on a device before it is trusted there."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_plugin.backends.engine import Engine
+from moe_plugin.backends.gpu import cache
+from moe_plugin.backends.interface import Kernels, Problem
+from moe_plugin.errors import SettingError, quoted
+
+Loader = Callable[[Problem, bool], Kernels]
+
+# Enough to import torch from a busy file system, and well within NCCL's ten minutes.
+TIME_LIMIT = 240
+_SWITCH = "MOE_PLUGIN_SELF_CHECK"
+_COMPILERS = ("triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+
+
+class _NoVerdictError(Exception):
+    """The trial did not finish, which may be the machine's fault and not the kernels'."""
+
+
+def is_on() -> bool:
+    switch = os.environ.get(_SWITCH) or "1"
+    if switch not in ("0", "1"):
+        raise SettingError(f"{_SWITCH}={switch!r} is not valid; use 0 or 1.")
+    return switch == "1"
+
+
+def failure_here(engine: Engine, bias: bool, delay: bool) -> str | None:
+    """Why the engine must not be trusted, or None. For one whose faults are exceptions."""
+    if not is_on():
+        return None
+    from moe_plugin.backends.gpu.trial import first_difference
+
+    try:
+        return first_difference(engine, bias, delay) or None
+    except Exception as error:
+        return quoted(error)
+
+
+def failure_apart(name: str, load: Loader, problem: Problem, kernels: Any) -> str | None:
+    """The same for the kernels that `load` made, tried in another process under a time limit.
+
+    One that hangs or faults takes that process's CUDA context with it, and not the training's.
+    """
+    if not is_on():
+        return None
+    sources = cache.digest_of_sources(Path(__file__).parents[1])
+    subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles)
+    entry = cache.entry_name(f"verdict-{name}", _machine(problem.device), sources, *subject)
+    if (verdict := cache.read(entry)) is None:
+        try:
+            verdict = _run_trial(load, problem)
+        except _NoVerdictError as error:  # not cached: the next start tries again
+            return f"{error} (where a GPU takes only one process, set {_SWITCH}=0)"
+        cache.write(entry, verdict)
+    if not verdict:
+        return None
+    return f"{verdict.decode()} (to try again, delete {cache.folder() / entry})"
+
+
+def _run_trial(load: Loader, problem: Problem) -> bytes:
+    """What was wrong, which is empty if nothing was."""
+    # Files, not pipes: a process stuck in the driver may never close them.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        request, verdict, log = (Path(folder, name) for name in ("request", "verdict", "log"))
+        request.write_bytes(pickle.dumps((load, problem)))
+        command = [sys.executable, "-P", "-m", "moe_plugin.backends.gpu.trial"]
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*command, request, verdict],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            status = process.wait(TIME_LIMIT)
+        except subprocess.TimeoutExpired:
+            raise _NoVerdictError(f"it did not finish in {TIME_LIMIT} seconds") from None
+        finally:
+            process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+        if not verdict.exists():
+            lines = log.read_text(errors="replace").strip().splitlines()
+            errors = [line for line in lines if "Error" in line.partition(":")[0]]
+            last = (errors or lines or ["no message"])[-1]
+            raise _NoVerdictError(f"its process ended with status {status}: {last}")
+        return verdict.read_bytes()
+
+
+@functools.cache
+def _machine(device: torch.device) -> tuple[object, ...]:
+    """The very GPU, its driver, and the compilers."""
+    facts: list[object] = [torch.__version__, str(torch.cuda.get_device_properties(device).uuid)]
+    for module in ("nvidia", "amdgpu"):
+        with contextlib.suppress(OSError):
+            facts.append(Path("/sys/module", module, "version").read_text())
+    with contextlib.suppress(OSError):  # a container's library can be newer than the kernel module
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        facts.append(version.value)
+    for package in _COMPILERS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts.append(metadata.version(package))
+    return tuple(facts)

@@ -1,0 +1,86 @@
+"""The engine of our own backends: a step as six grouped GEMMs, on any `Kernels`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moe_plugin.backends.engine import Destinations, Wanted
+from moe_plugin.backends.fp8 import Blocks, GroupedTensor, Rows, buffers_of, for_wgrad
+from moe_plugin.backends.interface import Groups, Kernels, Problem, Weights
+
+
+class Memo(NamedTuple):
+    weights: Weights
+    wanted: Wanted
+    groups: Groups
+
+
+class Wgrad(NamedTuple):
+    kernels: Kernels
+    groups: Groups
+    probs: Tensor
+    dy: Rows | None  # None if fc2 is frozen, as is a
+    a: Rows | None
+    dh: Rows | None  # None if fc1 is, as is x
+    x: Rows | None
+
+    def operands(self) -> list[Tensor]:
+        plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
+        return [buffer for rows in self[2:] for buffer in buffers_of(rows)] + plan
+
+    def run(self, into: Destinations) -> None:
+        if any(into[1]):
+            self.kernels.wgrad(self.groups, self.dy, self.a, self.probs, *into[1])
+        if any(into[0]):
+            self.kernels.wgrad(self.groups, self.dh, self.x, None, *into[0])
+
+
+class SixGemms:
+    deterministic = True
+
+    def __init__(self, name: str, problem: Problem, kernels: Kernels) -> None:
+        self.name, self.problem, self.kernels = name, problem, kernels
+        self.counts_on_device = self.capturable = kernels.counts_on_device
+
+    def forward(
+        self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
+    ) -> tuple[Tensor, Sequence[Tensor], Memo]:
+        kernels, keeps_x = self.kernels, wanted.backward and wanted.fc1
+        groups = kernels.group(counts, x.shape[0])
+        rows = kernels.operand(groups, x, gradient=False, wgrad=keeps_x)
+        h, a = kernels.fc1_forward(groups, rows, probs, weights.fc1.prepared(x.dtype))
+        y = kernels.fc2_forward(groups, a, probs, weights.fc2.prepared(x.dtype))
+        kept = buffers_of(for_wgrad(rows, bias=False)) if keeps_x else ()
+        return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
+
+    def backward(
+        self, memo: Memo, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
+    ) -> tuple[Tensor | None, Tensor, Wgrad | None]:
+        kernels, ((fc1, fc2), wanted, groups) = self.kernels, memo
+        counts, probs, h, *kept = saved
+        if counts is not groups.counts:
+            groups = kernels.group(counts, h.shape[0])
+        rows = kernels.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
+        dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, fc2.prepared(h.dtype))
+        dx = kernels.fc1_dgrad(groups, dh, fc1.prepared(h.dtype)) if wanted.dx else None
+
+        for_fc2 = for_wgrad(rows, fc2.bias is not None), for_wgrad(a, bias=False)
+        wgrad = Wgrad(
+            *(kernels, groups, probs.detach()),
+            *(for_fc2 if wanted.fc2 else (None, None)),
+            *((for_wgrad(dh, fc1.bias is not None), kept_x(kept)) if kept else (None, None)),
+        )
+        if into is None:
+            return dx, dp, wgrad
+        wgrad.run(into)
+        return dx, dp, None
+
+    def release(self, first_weight: Tensor) -> None:
+        """The kernels hold no weight."""
+
+
+def kept_x(buffers: Sequence[Tensor]) -> Rows:
+    """x from what forward saved of it: in FP8, only the copy that the wgrad reads."""
+    first, *blocks = buffers
+    return GroupedTensor(first, None, Blocks(*blocks), None) if blocks else first.detach()

@@ -1,0 +1,225 @@
+"""The `torch` backend: one matmul per expert, on any device and at any size.
+
+It slices rows on the host, so counts that live on a GPU cost one synchronisation.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_plugin.backends.interface import (
+    QUICK_GELU_SLOPE,
+    Activation,
+    Destination,
+    ExpertTensors,
+    Problem,
+    Projection,
+    Unquantised,
+)
+from moe_plugin.backends.torch import onednn
+
+_BLOCK_ELEMENTS = 2**16  # for each thread: a block and its temporaries stay in the cache
+
+
+@dataclass(frozen=True)
+class HostGroups:
+    counts: Tensor
+    sizes: list[int]
+    num_rows: int
+
+    @property
+    def num_live(self) -> int:
+        return sum(self.sizes)
+
+    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Each expert's rows, as views. Surplus rows are left out."""
+        return rows[: self.num_live].split(self.sizes)
+
+
+class TorchKernels(Unquantised):
+    counts_on_device = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.activation = problem.activation
+        self.dtype = problem.dtype
+        self.sum_dtype = torch.promote_types(problem.dtype, torch.float32)
+
+    def group(self, counts: Tensor, num_rows: int) -> HostGroups:
+        ends = counts.cpu().long().clamp(0, num_rows).cumsum(0).clamp(max=num_rows)
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return HostGroups(counts, counts.tolist(), num_rows)
+
+    def fc1_forward(
+        self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Projection
+    ) -> tuple[Tensor, Tensor]:
+        h = self.preactivation(groups, x, fc1)
+        return h.to(self.dtype), self.weighted_activation(h, probs)
+
+    def preactivation(self, groups: HostGroups, x: Tensor, fc1: Projection) -> Tensor:
+        """h, not yet rounded."""
+        h = self._grouped_matmul(groups, x, fc1.weight, transpose=True)
+        if fc1.bias is not None:
+            for h_e, bias in zip(groups.split(h), fc1.bias, strict=True):
+                h_e.add_(bias)
+        return h
+
+    def weighted_activation(self, h: Tensor, probs: Tensor) -> Tensor:
+        a = h.new_empty(len(h), h.shape[1] // self.activation.halves, dtype=self.dtype)
+        for a_i, h_i, p_i in _blocks(a, h, self._column(probs)):
+            torch.mul(_activate(h_i, self.activation), p_i, out=a_i)
+        return a
+
+    def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Projection) -> Tensor:
+        y = self._grouped_matmul(groups, a, fc2.weight, transpose=True)
+        if fc2.bias is not None:
+            p = groups.split(self._column(probs))
+            for y_e, p_e, bias in zip(groups.split(y), p, fc2.bias, strict=True):
+                y_e.addcmul_(p_e, bias)
+        return y.to(self.dtype)
+
+    def fc2_dgrad(
+        self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        g = self._grouped_matmul(groups, dy, fc2.weight, transpose=False)
+        dh, dp = torch.empty_like(h), g.new_empty(len(g))
+        a = g if g.dtype == self.dtype else h.new_empty(g.shape)  # each block of g is used up first
+        for g_i, h_i, p_i, dh_i, a_i, dp_i in _blocks(g, h, self._column(probs), dh, a, dp):
+            activated = _activate_with_grad(h_i.to(g.dtype), g_i * p_i, self.activation, dh_i)
+            torch.sum(g_i.mul_(activated), dim=1, out=dp_i)
+            torch.mul(activated, p_i, out=a_i)
+        if fc2.bias is not None:
+            self.add_bias_term(groups, dp, dy, fc2.bias)
+        dp[groups.num_live :] = 0
+        return dh, a, dp.to(probs.dtype)
+
+    def add_bias_term(self, groups: HostGroups, dp: Tensor, dy: Tensor, b2: ExpertTensors) -> None:
+        for dp_e, dy_e, bias in zip(groups.split(dp), groups.split(dy), b2, strict=True):
+            dp_e.addmv_(dy_e.to(self.sum_dtype), bias.to(self.sum_dtype))
+
+    def fc1_dgrad(self, groups: HostGroups, dh: Tensor, fc1: Projection) -> Tensor:
+        return self._grouped_matmul(groups, dh, fc1.weight, transpose=False).to(self.dtype)
+
+    def wgrad(
+        self,
+        groups: HostGroups,
+        grad_output: Tensor,
+        inputs: Tensor,
+        bias_scale: Tensor | None,
+        weight: Destination | None,
+        bias: Destination | None,
+    ) -> None:
+        grads = groups.split(grad_output)
+        if weight is not None:
+            suits_onednn = inputs.dtype == torch.float32 and onednn.suits(weight.tensors)
+            for out, grad, rows in zip(weight.tensors, grads, groups.split(inputs), strict=True):
+                if suits_onednn and rows.shape[0] >= onednn.LEAST_ROWS:
+                    onednn.sum_over_rows(grad, rows, out, weight.accumulate)
+                else:
+                    self._matmul(grad.T, rows, out, weight.accumulate)
+        if bias is not None:
+            scale = grad_output.new_ones(groups.num_rows) if bias_scale is None else bias_scale
+            scales = groups.split(self._column(scale))
+            for out, grad, scale_e in zip(bias.tensors, grads, scales, strict=True):
+                self._matmul(scale_e.T, grad.to(self.sum_dtype), out[None], bias.accumulate)
+
+    def _column(self, values: Tensor) -> Tensor:
+        return values.to(self.sum_dtype)[:, None]
+
+    def _grouped_matmul(
+        self, groups: HostGroups, rows: Tensor, weights: ExpertTensors, transpose: bool
+    ) -> Tensor:
+        """Each expert's rows times its weight, not yet rounded, with zeros in surplus rows."""
+        width = weights[0].shape[0 if transpose else 1]
+        out = rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype)
+        out[groups.num_live :] = 0
+        suits_onednn = onednn.suits(weights)
+        if not transpose:
+            weights = weights.mT if isinstance(weights, Tensor) else tuple(w.T for w in weights)
+        for rows_e, weight, out_e in zip(
+            groups.split(rows), weights, groups.split(out), strict=True
+        ):
+            if suits_onednn and rows_e.shape[0] >= onednn.LEAST_ROWS:
+                onednn.linear(rows_e, weight, out_e)
+            else:
+                self._matmul(rows_e, weight.T, out_e, accumulate=False)
+        return out
+
+    def _matmul(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+        """`out (+)= left @ right`, rounded only on the way into `out`."""
+        if left.dtype == out.dtype == self.sum_dtype:
+            out.addmm_(left, right, beta=int(accumulate))
+            return
+        product = out.new_empty(out.shape, dtype=self.sum_dtype)  # `out=` is exempt from autocast
+        if left.is_cuda and left.dtype != self.sum_dtype and left.numel():
+            torch.mm(left, right, out_dtype=self.sum_dtype, out=product)  # on tensor cores
+        else:
+            torch.mm(left.to(self.sum_dtype), right.to(self.sum_dtype), out=product)
+        out.copy_(product.add_(out) if accumulate else product)
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each, a block at a time on a CPU, where fresh memory costs page faults."""
+    if not tensors[0].is_cpu:
+        return iter([tensors])
+    rows = max(_BLOCK_ELEMENTS * torch.get_num_threads() // tensors[0].shape[1], 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def _pointwise(z: Tensor, function: str) -> Tensor:
+    match function:
+        case "silu":
+            return F.silu(z)
+        case "gelu":
+            return F.gelu(z)
+        case "quick_gelu":
+            return (z * QUICK_GELU_SLOPE).sigmoid_().mul_(z)
+        case "squared_relu":
+            return z.relu().square_()
+    raise NotImplementedError(function)
+
+
+def _pointwise_grad(z: Tensor, grad: Tensor, function: str) -> Tensor:
+    match function:
+        case "silu":
+            return torch.ops.aten.silu_backward(grad, z)
+        case "gelu":
+            return torch.ops.aten.gelu_backward(grad, z)
+        case "quick_gelu":  # silu(slope * z) / slope
+            return torch.ops.aten.silu_backward(grad, z * QUICK_GELU_SLOPE)
+        case "squared_relu":
+            return z.relu().mul_(2).mul_(grad)
+    raise NotImplementedError(function)
+
+
+def _gate_and_linear(h: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    gate, linear = h.chunk(2, dim=1)
+    if (limit := activation.clamp) is not None:
+        gate, linear = gate.clamp(max=limit), linear.clamp(-limit, limit)
+    return gate, linear + activation.linear_offset if activation.linear_offset else linear
+
+
+def _activate(h: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return _pointwise(h, activation.function)
+    gate, linear = _gate_and_linear(h, activation)
+    return _pointwise(gate, activation.function).mul_(linear)
+
+
+def _activate_with_grad(h: Tensor, grad: Tensor, activation: Activation, dh: Tensor) -> Tensor:
+    """Return act(h), and write the gradient of h to `dh`, given `grad`, the gradient of act(h)."""
+    if not activation.gated:
+        dh.copy_(_pointwise_grad(h, grad, activation.function))
+        return _pointwise(h, activation.function)
+    gate, linear = _gate_and_linear(h, activation)
+    gated = _pointwise(gate, activation.function)
+    d_gate, d_up = dh.chunk(2, dim=1)
+    torch.mul(_pointwise_grad(gate, grad, activation.function), linear, out=d_gate)
+    torch.mul(grad, gated, out=d_up)
+    if (limit := activation.clamp) is not None:
+        raw_gate, raw_up = h.chunk(2, dim=1)
+        d_gate.masked_fill_(raw_gate > limit, 0)
+        d_up.masked_fill_(raw_up.abs() > limit, 0)
+    return gated.mul_(linear)

@@ -1,0 +1,82 @@
+"""Who can take part, and how each is built."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from moe_plugin.backends import BACKENDS, Needs, UnavailableError, engine_for, load_backend
+from moe_plugin.backends.engine import Engine
+from moe_plugin.backends.interface import Problem
+from moe_plugin.bench.contestants import peers, stock
+from moe_plugin.bench.contestants.ceilings import CEILINGS
+from moe_plugin.bench.contestants.peers import Experts
+from moe_plugin.bench.results import FP8_SUFFIX
+from moe_plugin.bench.workload import Counts, Workload, build_layer
+
+_PLAIN = {
+    "loop": peers.loop,
+    "grouped_mm": peers.grouped_mm,
+    "grouped_mm_compiled": peers.grouped_mm_compiled,
+}
+_UNDIRECTED = "triton_dispatch"  # our kernels, launched by Triton and not directly
+PEERS = (*_PLAIN, *stock.STOCK, *CEILINGS, _UNDIRECTED)
+
+
+def runnable_backends(problem: Problem, bias: bool = False) -> list[str]:
+    names = []
+    for name in BACKENDS:
+        with contextlib.suppress(UnavailableError):
+            names.append(load_backend(name, problem, Needs(bias=bias), named=True)[0].name)
+    return names
+
+
+def installed_peers(among: Sequence[str]) -> list[str]:
+    """Compiling for a CPU takes long and needs a C++ compiler, so there it must be asked for."""
+    absent = [_UNDIRECTED, *(name for name in stock.STOCK if stock.missing(name))]
+    absent += [] if torch.cuda.is_available() else ["grouped_mm_compiled"]
+    return [name for name in among if name not in absent]
+
+
+def build_experts(name: str, work: Workload) -> Experts:
+    """Any contestant but a ceiling."""
+    if name in _PLAIN:
+        return _PLAIN[name](work)
+    if name in stock.STOCK:
+        return stock.stock_experts(name, work)
+    engine = _undirected(work) if name == _UNDIRECTED else engine_of(name, work)
+    layer = build_layer(
+        work.shape, engine.name, work.dtype, torch.device("meta"), engine.problem.fp8
+    )
+    layer.linear_fc1, layer.linear_fc2 = work.layer.linear_fc1, work.layer.linear_fc2
+    if name == _UNDIRECTED:
+        vars(layer)["_engine_for"] = lambda _: engine
+    return Experts(lambda x, counts, probs: layer(x, counts_for(engine, counts), probs))
+
+
+def engine_of(name: str, work: Workload) -> Engine:
+    """What one of our contestants runs."""
+    problem = work.problem._replace(fp8=work.fp8 if name.endswith(FP8_SUFFIX) else None)
+    return engine_for(name.removesuffix(FP8_SUFFIX), problem, Needs(work.shape.bias))
+
+
+def _undirected(work: Workload) -> Engine:
+    from moe_plugin.backends.triton.dispatch import DirectDispatch, NvidiaDispatch
+
+    engine: Any = load_backend("triton", work.problem, Needs(), named=True)[0]
+    if isinstance(engine.kernels.dispatch, DirectDispatch):
+        engine.kernels.dispatch = NvidiaDispatch(work.device)
+    return engine
+
+
+def in_fp8(backends: Sequence[str], work: Workload) -> list[str]:
+    """Those of the backends that have the recipe. If none has, `auto` stands in."""
+    able = runnable_backends(work.problem._replace(fp8=work.fp8), work.shape.bias)
+    if work.device.type == "cuda" and len(backends) > 1:
+        able = [name for name in able if name != "torch"]  # which only imitates FP8, and slowly
+    return [name + FP8_SUFFIX for name in [name for name in backends if name in able] or ["auto"]]
+
+
+def counts_for(engine: Engine, counts: Counts) -> torch.Tensor:
+    return counts.device if engine.counts_on_device else counts.host

@@ -1,0 +1,140 @@
+"""Megatron's `MoELayer` on one rank, around its own experts or ours, over a workload's weights."""
+
+import atexit
+import contextlib
+import functools
+import importlib.util
+import re
+from typing import Any
+
+import torch
+from torch import distributed
+
+from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
+from moe_plugin.bench.workload import Workload
+from moe_plugin.errors import SettingError
+
+STOCK = ("sequential", "te_grouped", "te_op_fuser")
+
+
+def missing(name: str) -> str | None:
+    """Why these experts of Megatron's cannot run here."""
+    if importlib.util.find_spec("megatron") is None:
+        return "needs megatron-core"
+    has_te = importlib.util.find_spec("transformer_engine") and torch.cuda.is_available()
+    return None if name == "sequential" or has_te else "needs Transformer Engine and a GPU"
+
+
+def stock_experts(name: str, work: Workload) -> Experts:
+    experts = moe_layer(name, work).experts
+    # Megatron's dispatchers give the counts on the host.
+    return Experts(
+        lambda x, counts, probs: experts(x, counts.host, probs)[0], list(experts.parameters())
+    )
+
+
+def top_k(work: Workload) -> int:
+    return min(max(work.shape.num_experts // 4, 1), 8)
+
+
+def moe_layer(name: str, work: Workload) -> Any:
+    """`name` is one of `STOCK`, or one of our backends. The router is left uninitialised."""
+    if reason := missing(name if name in STOCK else "sequential"):
+        raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
+    start_megatron()
+    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+    from megatron.core.transformer import ModuleSpec, build_module
+
+    from moe_plugin.megatron import with_fused_experts
+    from moe_plugin.megatron.compat import repairs
+
+    config = _config(name, work)
+    spec = get_moe_module_spec(
+        use_te=config.moe_grouped_gemm,
+        num_experts=config.num_moe_experts,
+        moe_grouped_gemm=config.moe_grouped_gemm,
+    )
+    if name not in STOCK:
+        spec = with_fused_experts(spec, name, layout="stacked")
+    layer = (
+        build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
+    )
+    layer.set_layer_number(1)
+    repairs.repair_stock_experts(layer)
+    for local_name, parameter in layer.experts.named_parameters():
+        work.lend(parameter, *stacked_place(local_name))
+    return layer
+
+
+def stacked_place(name: str) -> tuple[str, int | slice]:
+    """The name of a parameter of any experts in the stacked layout, and its place there."""
+    found = re.fullmatch(r"(.*?)(?:local_experts\.(\d+)\.)?(linear_fc\d\.[a-z]+)(\d*)", name)
+    if found is None:
+        return name, slice(None)
+    prefix, sequential, stacked, grouped = found.groups()
+    index = sequential or grouped
+    return prefix + stacked, int(index) if index else slice(None)
+
+
+@functools.cache
+def start_megatron() -> None:
+    """Become a job of one rank, for as long as the process lives."""
+    from megatron.core import parallel_state
+
+    from moe_plugin.megatron.compat import repairs
+    from moe_plugin.training import ranks
+
+    if not distributed.is_initialized():
+        stack = contextlib.ExitStack()
+        stack.enter_context(ranks.world())
+        atexit.register(stack.close)
+    parallel_state.initialize_model_parallel()
+    ranks.seed_step(0, 0)
+    repairs.repair_router()
+    allow_many_compilations()
+
+
+def _config(name: str, work: Workload) -> Any:
+    """Every fusion that Megatron has for this layer on this machine is on."""
+    from megatron.core.transformer import TransformerConfig
+
+    from moe_plugin.megatron.settings import ACTIVATION_FUNCS
+
+    shape, activation = work.shape, work.problem.activation
+    on_gpu, grouped = work.device.type == "cuda", name in ("te_grouped", "te_op_fuser")
+    plain_swiglu = shape.activation == "swiglu" and not (
+        shape.bias or shape.clamp or shape.linear_offset
+    )
+    apex = on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
+    options = {}
+    if name == "te_op_fuser":
+        if not hasattr(TransformerConfig, "use_transformer_engine_op_fuser"):
+            raise SettingError("te_op_fuser needs megatron-core 0.18 or later; leave it out.")
+        options["use_transformer_engine_op_fuser"] = True
+    return TransformerConfig(
+        num_layers=1,
+        num_attention_heads=1,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_hidden_size,
+        moe_ffn_hidden_size=shape.ffn_hidden_size,
+        num_moe_experts=shape.num_experts,
+        activation_func=ACTIVATION_FUNCS[activation.function],
+        gated_linear_unit=activation.gated,
+        activation_func_clamp_value=shape.clamp,
+        glu_linear_offset=shape.linear_offset,
+        add_bias_linear=shape.bias,
+        params_dtype=work.dtype,
+        bf16=work.dtype == torch.bfloat16,
+        fp16=work.dtype == torch.float16,
+        perform_initialization=False,
+        moe_router_topk=top_k(work),
+        moe_router_pre_softmax=True,
+        moe_router_dtype="fp32",
+        moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="alltoall",
+        moe_grouped_gemm=grouped,
+        moe_permute_fusion=missing("te_grouped") is None,
+        bias_activation_fusion=on_gpu and (plain_swiglu or shape.activation == "quick_geglu"),
+        gradient_accumulation_fusion=grouped or apex,
+        **options,
+    )

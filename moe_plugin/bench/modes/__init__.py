@@ -1,0 +1,1 @@
+"""What `--mode` chooses among. Each has a `race`."""

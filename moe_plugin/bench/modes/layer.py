@@ -1,0 +1,88 @@
+"""A whole `MoELayer` on one rank: the router, the permutation and the experts."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_plugin.bench import contestants, footprint
+from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.contestants.peers import Experts
+from moe_plugin.bench.modes.experts import autograd_step
+from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
+from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.workload import TOLERANCES, Workload, checked_error, keep_main_grad
+from moe_plugin.errors import SettingError
+
+
+def race(task: Task) -> list[Result]:
+    work = Workload(task.shape, task.dtype, current_device())
+    if task.shape.rows % (top_k := stock.top_k(work)):
+        raise SettingError(
+            f"--mode layer routes each token of {task.name} to {top_k} experts, but it has "
+            f"{task.shape.rows} rows; use a multiple of {top_k}."
+        )
+    backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
+    peers = contestants.installed_peers(stock.STOCK) if task.peers is None else task.peers
+    reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
+    results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
+    timed: dict[str, tuple[Timed, Timed]] = {}
+
+    def qualify(result: Result) -> None:
+        name = result.contestant
+        layer = _Layer(name, work)
+        result.relative_error = checked_error(layer.outcome(), reference, TOLERANCES[work.dtype])
+        result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
+        timed[name] = Timed(name, layer.step), Timed(name, layer.experts_step)
+
+    for result in results:
+        result.failure = attempt(result.contestant, functools.partial(qualify, result))
+    reference.clear()
+    time_in_turns([each for pair in timed.values() for each in pair], task.repeats, work.device)
+    for result in results:
+        if result.failure is None:
+            whole, experts = timed[result.contestant]
+            result.failure = whole.failure or experts.failure
+        if result.failure is None:
+            result.record_step(whole, work.device)
+            result.record_flops(task.shape.forward_flops)
+            result.outside_experts_ms = whole.total_ms - experts.total_ms
+    return compare(results)
+
+
+class _Layer:
+    def __init__(self, name: str, work: Workload) -> None:
+        self.work, self.layer = work, stock.moe_layer(name, work)
+        self.tokens = work.shape.rows // stock.top_k(work)
+        self.counts = work.balanced  # until `outcome` has seen the router's
+        self.router_grads = []
+        generator = torch.Generator().manual_seed(0)  # the same router for everyone
+        for parameter in self.layer.router.to(work.device).parameters():
+            values = torch.randn(parameter.shape, generator=generator) / work.x.shape[1] ** 0.5
+            parameter.data.copy_(values)
+            self.router_grads.append(torch.zeros_like(parameter, dtype=torch.float32))
+            keep_main_grad(parameter, self.router_grads[-1])
+
+    def step(self, mark: Mark) -> list[Any]:
+        x = self.work.x[: self.tokens, None].detach().requires_grad_()
+        y, _ = self.layer(x)
+        mark("forward")
+        y.backward(self.work.dy[: self.tokens, None])
+        mark("backward")
+        return [y.detach(), x.grad]
+
+    def experts_step(self, mark: Mark) -> None:
+        """The experts' share of `step`: the same counts, and no routing."""
+        experts = Experts(lambda x, counts, probs: self.layer.experts(x, counts.host, probs)[0])
+        autograd_step(experts, self.work, self.counts, mark)
+
+    def outcome(self) -> list[Tensor]:
+        def note_counts(_: object, arguments: tuple[Tensor, ...]) -> None:
+            self.counts = self.work.counts("routed", arguments[1].clone())
+
+        self.work.zero_grads()
+        with self.layer.experts.register_forward_pre_hook(note_counts):
+            outputs = self.step(unmarked)
+        return [*outputs, *self.router_grads, *self.work.main_grads.values()]

@@ -1,0 +1,138 @@
+"""A training config's own shape, and its whole training step on one rank."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import torch
+from megatron.core.optimizer import get_megatron_optimizer
+from torch import Tensor
+
+from moe_plugin.bench import contestants, footprint
+from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.shapes import Shape
+from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
+from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.workload import TOLERANCES, checked_error
+from moe_plugin.errors import SettingError
+from moe_plugin.megatron.settings import activation_options
+from moe_plugin.training import ranks
+from moe_plugin.training.config import Config, load_config
+from moe_plugin.training.config.megatron_config import build_megatron_config
+from moe_plugin.training.config.sections import ExpertsSection
+from moe_plugin.training.model import build_model
+from moe_plugin.training.step import connect_schedule, train_step
+
+_PARALLEL = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
+
+
+def config_shape(path: Path) -> tuple[Shape, torch.dtype, str | None]:
+    """One rank's share of a micro-batch, if the router is balanced, and its precision."""
+    config = load_config(path)
+    megatron = build_megatron_config(config)
+    model = megatron.transformer
+    split, ranks_of_experts = model.expert_tensor_parallel_size, model.expert_model_parallel_size
+    tokens = config.training.micro_batch_size * config.data.sequence_length
+    shape = Shape(
+        model.moe_latent_size or model.hidden_size,
+        model.moe_ffn_hidden_size // split,
+        model.num_moe_experts // ranks_of_experts,
+        tokens * model.moe_router_topk * split // model.tensor_model_parallel_size,
+        **activation_options(model),
+        bias=model.add_bias_linear,
+    )
+    return shape, model.params_dtype, megatron.experts_fp8
+
+
+def race(task: Task) -> list[Result]:
+    assert task.config is not None, "the command line demands it"
+    config, device = load_config(task.config), current_device()
+    for name in (f"{kind}_parallel_size" for kind in _PARALLEL):
+        if (size := config.model.get(name)) not in (None, 1):
+            raise SettingError(f"--mode step runs on one rank, but model.{name}={size}; make it 1.")
+    stock.start_megatron()
+    backends = task.backends or contestants.runnable_backends(
+        task.shape.problem(task.dtype, device), task.shape.bias
+    )
+    peers = ["sequential"] if task.peers is None else task.peers
+    first = _Trainer(config, "sequential", None)
+    weights = {name: value.detach().cpu().clone() for name, value in first.parameters.items()}
+    reference = first.step(unmarked)
+    del first
+    results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
+    timed: dict[str, Timed] = {}
+
+    def qualify(result: Result) -> None:
+        trainer = _Trainer(config, result.contestant, weights)
+        outcome = trainer.step(unmarked)
+        result.relative_error = checked_error(outcome, reference, TOLERANCES[task.dtype])
+        result.peak_bytes = footprint.allocated(lambda: trainer.step(unmarked), device).peak
+        timed[result.contestant] = Timed(result.contestant, trainer.step)
+
+    for result in results:
+        result.failure = attempt(result.contestant, functools.partial(qualify, result))
+    time_in_turns(list(timed.values()), task.repeats, device)
+    for result in results:
+        result.failure = result.failure or timed[result.contestant].failure
+        if result.failure is None:
+            result.record_step(timed[result.contestant], device)
+            result.host_ms = None  # a step ends by waiting for its loss
+    return compare(results)
+
+
+class _Trainer:
+    """The trainer's model and optimizer, on one batch of random tokens."""
+
+    def __init__(self, config: Config, name: str, weights: dict[str, Tensor] | None) -> None:
+        if name == "sequential":
+            experts = ExpertsSection(backend="megatron")
+        else:
+            experts = dataclasses.replace(config.experts, backend=name)
+        config = dataclasses.replace(config, experts=experts)
+        megatron = build_megatron_config(config)
+        ranks.seed_step(config.training.seed, 0)
+        self.model = build_model(config, megatron)
+        self.parameters = dict(self.model[0].named_parameters())
+        if weights is not None:
+            self._load(weights)
+        self.optimizer = get_megatron_optimizer(megatron.optimizer, self.model)
+        connect_schedule(megatron.transformer, self.model, self.optimizer)
+        self.batches = _random_batches(config, megatron.gpt.vocab_size)
+        self.seed = config.training.seed
+
+    def step(self, mark: Mark) -> list[Tensor]:
+        """Return the loss and the gradient norm."""
+        ranks.seed_step(self.seed, 1)  # the same dropout for everyone
+        figures = train_step(self.model, self.optimizer, self.batches)
+        mark("step")
+        return [torch.tensor(figure or 0.0) for figure in figures]
+
+    def _load(self, weights: dict[str, Tensor]) -> None:
+        """Take Megatron's weights, whatever the layout of the experts."""
+        places = {}
+        for name, parameter in self.parameters.items():
+            stacked, index = stock.stacked_place(name)
+            places[stacked, index if isinstance(index, int) else None] = parameter.data
+        for name, value in weights.items():
+            stacked, index = stock.stacked_place(name)
+            if isinstance(index, int) and (stacked, index) in places:
+                places[stacked, index].copy_(value)
+            else:
+                places[stacked, None][index].copy_(value)
+
+
+def _random_batches(config: Config, vocab_size: int) -> list[dict[str, Tensor]]:
+    size, length = config.training.micro_batch_size, config.data.sequence_length
+    count = max((config.training.global_batch_size or size) // size, 1)
+    generator, device = torch.Generator().manual_seed(0), current_device()
+    texts = torch.randint(vocab_size, (count, size, length + 1), generator=generator).to(device)
+    return [
+        {
+            "tokens": text[:, :-1].contiguous(),
+            "labels": text[:, 1:].contiguous(),
+            "position_ids": torch.arange(length, device=device).repeat(size, 1),
+            "loss_mask": torch.ones(size, length, device=device),
+        }
+        for text in texts
+    ]

@@ -1,0 +1,198 @@
+"""Where each parameter's gradient goes: first a destination, then word to whoever waits for it."""
+
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from moe_plugin.backends.engine import PendingWgrad, Wanted
+from moe_plugin.backends.interface import Destination, ExpertTensors, Weights, whole_tensors
+
+
+class Route(enum.Enum):
+    NOWHERE = enum.auto()
+    AUTOGRAD = enum.auto()
+    MAIN_GRAD = enum.auto()
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "Route":
+        if not parameter.requires_grad:
+            return cls.NOWHERE
+        return cls.AUTOGRAD if getattr(parameter, "main_grad", None) is None else cls.MAIN_GRAD
+
+    @classmethod
+    def in_this_pass(cls, parameter: Tensor, node: Any) -> "Route":
+        """During backward, given the parameter's node in the graph.
+
+        `needs_input_grad` is fixed at forward, so it cannot tell that `torch.autograd.grad` or
+        `backward(inputs=...)` must leave `main_grad` alone. Autograd's engine can.
+        """
+        try:
+            wanted = node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # how it answers for a leaf that `torch.autograd.grad` is to return
+            return cls.AUTOGRAD
+        return cls.of(parameter) if wanted else cls.NOWHERE
+
+
+class Gradients:
+    """One pass's parameter gradients. An engine fills `destinations`, and `finish` follows."""
+
+    def __init__(self, weights: Weights, routes: list[Route]) -> None:
+        """The routes are in the order of `weights.flat()`."""
+        remaining = iter(routes)
+        self.sinks = [Sink(tensors, remaining) for projection in weights for tensors in projection]
+        w1, b1, w2, b2 = (sink.destination for sink in self.sinks)
+        self.destinations = (w1, b1), (w2, b2)
+
+    def finish(self) -> list[Tensor | None]:
+        """What autograd gets for each parameter. Call it on the wgrads' stream."""
+        return [grad for sink in self.sinks for grad in sink.finish()]
+
+
+class Sink:
+    """For all experts' weights or biases: their `main_grad` if it can be, else a new buffer."""
+
+    destination: Destination | None = None
+    buffers: tuple[Tensor, ...] = ()
+
+    def __init__(self, tensors: ExpertTensors | None, remaining: Iterator[Route]) -> None:
+        self._parameters = parameters = whole_tensors(tensors)
+        self._routes = routes = [*itertools.islice(remaining, len(parameters))]
+        if routes.count(Route.NOWHERE) == len(parameters):
+            return
+        main_grads, modes = [], set()
+        for parameter, route in zip(parameters, routes, strict=True):
+            if route is Route.MAIN_GRAD:
+                main_grads.append(_main_grad(parameter))
+                modes.add((main_grads[-1].dtype, _overwrites(parameter)))
+        first, stacked = parameters[0], isinstance(tensors, Tensor)
+        if len(main_grads) == len(parameters) and len(modes) == 1:
+            targets = main_grads[0] if stacked else tuple(main_grads)
+            self.destination = Destination(targets, not _overwrites(first))
+            return
+        # What is added to a `main_grad` afterwards stays unrounded until then.
+        dtype = torch.promote_types(first.dtype, torch.float32) if main_grads else first.dtype
+        shape = first.shape if stacked else (len(parameters), *first.shape)
+        buffer = torch.empty(shape, dtype=dtype, device=first.device)
+        self.buffers = (buffer,) if stacked else buffer.unbind()
+        self.destination = Destination(buffer, accumulate=False)
+
+    def finish(self) -> Iterator[Tensor | None]:
+        pairs = zip(self._parameters, self._routes, strict=True)
+        for (parameter, route), buffer in itertools.zip_longest(pairs, self.buffers):
+            if route is Route.MAIN_GRAD:
+                if buffer is not None:
+                    main_grad = _main_grad(parameter)
+                    (main_grad.copy_ if _overwrites(parameter) else main_grad.add_)(buffer)
+                if hasattr(parameter, "grad_added_to_main_grad"):
+                    _report_to_megatron_ddp(parameter)
+            yield buffer if route is Route.AUTOGRAD else None
+
+
+class DelayedWgrad(NamedTuple):
+    """Its parameters were left out of the graph, so their hooks fire only once it has run."""
+
+    pending: PendingWgrad
+    weights: Weights
+    wanted: Wanted
+
+    def run(self) -> None:
+        routes = [
+            Route.of(parameter) if trained else Route.NOWHERE
+            for projection, trained in zip(self.weights, self.wanted[-2:], strict=True)
+            for parameter in projection.flat()
+        ]
+        with torch.no_grad():
+            grads = self._computed(Gradients(self.weights, routes))
+        with torch.enable_grad():
+            root = _Deliver.apply(grads, *self.weights.flat())
+        if root.requires_grad:
+            root.backward(root.detach())
+
+    def _computed(self, gradients: Gradients) -> list[Tensor | None]:
+        self.pending.run(gradients.destinations)
+        return gradients.finish()
+
+
+class _Deliver(torch.autograd.Function):
+    """Hands finished gradients to autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor | None], *parameters: Tensor) -> Tensor:
+        ctx.grads = grads
+        return parameters[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        # With no other reference left, autograd adopts each gradient instead of copying it.
+        grads = tuple(ctx.grads)
+        ctx.grads.clear()
+        return None, *grads
+
+
+def place_of_gradient(parameter: Tensor) -> tuple[Any, ...]:
+    """All that decides it, for whoever has baked it in."""
+    main_grad = getattr(parameter, "main_grad", None)
+    address = None if main_grad is None else main_grad.data_ptr()
+    return parameter.requires_grad, address, _overwrites(parameter)
+
+
+def _main_grad(parameter: Any) -> Tensor:
+    grad = parameter.main_grad
+    if (
+        grad.shape != parameter.shape
+        or grad.device != parameter.device
+        or grad.dtype not in (torch.float32, parameter.dtype)
+    ):
+        raise ValueError(
+            f"main_grad is {grad.dtype} {tuple(grad.shape)} on {grad.device}; make it "
+            f"torch.float32 or {parameter.dtype}, with its parameter's shape "
+            f"{tuple(parameter.shape)}, on {parameter.device}."
+        )
+    return grad
+
+
+def _overwrites(parameter: Tensor) -> bool:
+    return getattr(parameter, "overwrite_main_grad", False)
+
+
+# Megatron's DDP has a hook that runs once autograd has delivered a parameter's gradient. It asserts
+# that `.grad` exists, adds it to `main_grad` unless `grad_added_to_main_grad` is set, and drops it.
+
+# For each parameter that has our hook before that one, the stream of its last wgrad.
+_wgrad_streams = WeakIdKeyDictionary()
+
+
+def _report_to_megatron_ddp(parameter: Tensor) -> None:
+    if parameter not in _wgrad_streams:
+        parameter.register_hook(functools.partial(_before_ddp_hook, weakref.ref(parameter)))
+    _wgrad_streams[parameter] = stream_of(parameter)
+
+
+def _before_ddp_hook(reference: "weakref.ref[Any]", grad: Tensor | None) -> None:
+    parameter: Any = reference()
+    # Hooks run on the stream on which DDP was built. Autograd orders that stream after ours only
+    # when a tensor passes between them, so without this the reduction could overtake the wgrad.
+    stream = _wgrad_streams[parameter]
+    if stream is not None and stream != (current := torch.cuda.current_stream(parameter.device)):
+        current.wait_stream(stream)
+    # The layer hands autograd nothing. A real gradient comes from another use of the parameter,
+    # such as a regulariser, and DDP must still add that one.
+    parameter.grad_added_to_main_grad = grad is None
+    if grad is None and parameter.grad is None:
+        parameter.grad = _zero(parameter.dtype, parameter.device).expand(parameter.shape)
+
+
+def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)

@@ -1,0 +1,108 @@
+"""Checks the arguments, so that no kernel sees a wrong one."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moe_plugin.backends.interface import Problem, Weights, whole_tensors
+
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    """As the kernels take them."""
+    for name, value in (("x", x), ("probs", probs)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor.")
+        if value.device != problem.device:
+            raise ValueError(
+                f"{name} is on {value.device} but the layer is on {problem.device}; "
+                "move one of them with .to()."
+            )
+    if x.dim() != 2 or x.shape[1] != problem.hidden_size:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}; pass [rows, {problem.hidden_size}], sorted by expert."
+        )
+    if x.dtype != problem.dtype:
+        if not (x.is_floating_point() and autocast_dtype(x.device) == problem.dtype):
+            raise TypeError(
+                f"x is {x.dtype} but the layer computes in {problem.dtype}; "
+                "convert one of them with .to(), or use torch.autocast."
+            )
+        x = x.to(problem.dtype)
+    if probs.shape != x.shape[:1]:
+        raise ValueError(
+            f"probs has shape {tuple(probs.shape)}; pass one probability for each row of x, "
+            f"with shape ({len(x)},)."
+        )
+    if not probs.is_floating_point():
+        raise TypeError(f"probs is {probs.dtype}; pass floating-point probabilities.")
+    return x.contiguous(), probs.contiguous()
+
+
+def checked_counts(counts: Tensor | Sequence[int], num_experts: int, num_rows: int) -> Tensor:
+    """The counts as a tensor. Their values are checked only on the host, where that is free."""
+    if not isinstance(counts, Tensor):
+        try:
+            counts = torch.as_tensor(counts, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"tokens_per_expert={counts!r} is not valid; pass a tensor or a list of integers."
+            ) from error
+    if counts.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"tokens_per_expert is {counts.dtype}; pass integers, such as torch.int64.")
+    if counts.shape != (num_experts,):
+        raise ValueError(
+            f"tokens_per_expert has shape {tuple(counts.shape)}; pass one count for each local "
+            f"expert, with shape ({num_experts},)."
+        )
+    if counts.is_cpu:
+        sizes = counts.tolist()
+        if (least := min(sizes)) < 0:
+            raise ValueError(
+                f"tokens_per_expert[{sizes.index(least)}] is {least}; counts cannot be negative. "
+                "Use 0 for an expert with no tokens."
+            )
+        if sum(sizes) > num_rows:
+            raise ValueError(
+                f"tokens_per_expert sums to {sum(sizes)} but x has {num_rows} rows; "
+                "pass counts (not offsets) that sum to at most the number of rows."
+            )
+    return counts
+
+
+def check_weights(problem: Problem, weights: Weights) -> None:
+    """Kernels reach them by address, so an odd one out would be misread, not refused."""
+    first = whole_tensors(weights.fc1.weight)[0]
+    dtype, device = first.dtype, first.device
+    for (weight, bias), matrix in zip(weights, problem.weight_shapes(), strict=True):
+        for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
+            stacked = isinstance(tensors, Tensor)
+            shape = (problem.num_experts, *each) if stacked else each
+            for expert, tensor in enumerate(whole_tensors(tensors)):
+                if tensor.shape != shape:
+                    name = kind if stacked else f"{kind}{expert}"
+                    raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}.")
+                if tensor.dtype != dtype or tensor.device != device:
+                    raise TypeError(
+                        f"The experts' parameters mix {dtype} on {device} with {tensor.dtype} on "
+                        f"{tensor.device}; call .to() on the whole layer."
+                    )
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The weight's own, or autocast's. As elsewhere, that leaves float64 alone."""
+    asked = autocast_dtype(weight.device)
+    return asked if asked and weight.dtype != torch.float64 else weight.dtype
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = _autocast_kind(device)
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+
+
+@functools.cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None

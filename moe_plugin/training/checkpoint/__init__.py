@@ -1,0 +1,204 @@
+"""Saves and loads Megatron distributed checkpoints. Every rank must call these functions."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.utils import unwrap_model
+
+from moe_plugin.errors import RunError, SettingError
+from moe_plugin.megatron.compat.conversion import (
+    adam_states,
+    convert_step_counts,
+    forgo_extra_state,
+)
+from moe_plugin.megatron.compat.repairs import (
+    idle_torch_adam_counted,
+    loadable_torch_adam,
+    member_optimizers,
+)
+from moe_plugin.training import ranks
+from moe_plugin.training.checkpoint import checksums, folders, storage
+from moe_plugin.training.checkpoint.compatibility import Record
+
+FORMAT_VERSION = 1
+# Optimizer state shaped like the model: it does not depend on the order of the parameters.
+_METADATA = {
+    "distrib_optim_sharding_type": "fully_reshardable",
+    "chained_optim_avoid_prefix": True,
+    "singleton_local_shards": False,
+}
+
+
+class Progress(NamedTuple):
+    step: int = 0
+    samples: int = 0
+
+
+class Header(NamedTuple):
+    folder: Path
+    progress: Progress
+    optimizer: str | None  # what kind, if there is any state
+    loss_scalers: list[dict[str, Any]]  # if there is none
+    settings: Record
+
+
+def save(
+    root: Path,
+    progress: Progress,
+    model: list[DistributedDataParallel],
+    optimizer: MegatronOptimizer,
+    settings: Record,
+    keep: int | None,
+) -> Path:
+    if not all(ranks.on_each(lambda: _is_finite(model))):
+        raise RunError(
+            f"Step {progress.step} left weights that are not finite. Nothing from it was saved; "
+            "try a lower optimizer.lr."
+        )
+    # Adam has no state before its first update, and fp16 may skip many while its scale falls.
+    has_state = any(member.optimizer.state for member in member_optimizers(optimizer))
+    state = _sharded_state(model, optimizer if has_state else None, is_loading=False)
+    state |= {
+        "iteration": progress.step,
+        "checkpoint_version": 3.0,  # Megatron-LM's, for the layout of attention weights
+        "moe_plugin": {
+            "format_version": FORMAT_VERSION,
+            "samples": progress.samples,
+            "optimizer": _describe(optimizer) if has_state else None,
+            "loss_scalers": [] if has_state else [s.state_dict() for s in _scalers(optimizer)],
+            "settings": settings,
+        },
+    }
+    partial = ranks.on_first(lambda: folders.begin(root, progress.step))
+    try:
+        storage.write(state, partial, _METADATA)
+        checksums.seal(partial)
+    except RunError:
+        if ranks.is_first_rank():
+            folders.clear_partial(root)
+        raise
+    return ranks.on_first(lambda: folders.commit(partial, progress.step, keep))
+
+
+def read_header(folder: Path) -> Header:
+    """Check the files before anything in them is unpickled, and say what they hold."""
+    if not folders.is_whole(folder):
+        raise SettingError(
+            f"{folder} is not a checkpoint; name a folder such as RUN/checkpoints/iter_0000100."
+        )
+    if damage := checksums.find_damage(folder):
+        raise RunError(f"{folder} is damaged: {damage}. {folders.way_back(folder)}")
+    common = storage.read_common(folder)
+    if (saved := common.get("moe_plugin")) is None:
+        raise SettingError(f"{folder} was not written by this trainer; resume it with its own.")
+    if (version := saved["format_version"]) > FORMAT_VERSION:
+        raise SettingError(f"{folder} has the newer format {version}; upgrade moe_plugin.")
+    progress = Progress(common["iteration"], saved["samples"])
+    # The earliest checkpoints lack these two.
+    scalers, settings = saved.get("loss_scalers", []), saved.get("settings", {})
+    return Header(folder, progress, saved["optimizer"], scalers, settings)
+
+
+def load(
+    header: Header,
+    model: list[DistributedDataParallel],
+    optimizer: MegatronOptimizer,
+    with_state: bool,
+) -> None:
+    """Load the weights and, if asked and if there is any, the optimizer's state."""
+    folder = header.folder
+    if with_state and header.optimizer:
+        if header.optimizer != _describe(optimizer):
+            raise SettingError(
+                f"{folder} holds the state of {header.optimizer}, which Megatron cannot convert "
+                f"for {_describe(optimizer)}. Restore those settings, or go on from the weights "
+                f"alone in a new training.output_dir, with training.load={folder} and "
+                "training.load_optimizer=false."
+            )
+        _load_with_optimizer(folder, model, optimizer)
+        return
+    _load_weights(folder, model, _sharded_state(model, None, is_loading=True))
+    optimizer.reload_model_params()
+    if with_state and header.progress.step and header.loss_scalers:
+        for scaler in _scalers(optimizer):  # an overflow in one is an overflow in all
+            scaler.load_state_dict(header.loss_scalers[0])
+
+
+def _is_finite(model: list[DistributedDataParallel]) -> bool:
+    weights = [p.detach() for chunk in model for p in chunk.parameters() if p.numel()]
+    extremes = [extreme.float() for weight in weights for extreme in torch.aminmax(weight)]
+    return bool(torch.stack(extremes).isfinite().all())
+
+
+def _scalers(optimizer: MegatronOptimizer) -> list[Any]:
+    scalers = (getattr(member, "grad_scaler", None) for member in member_optimizers(optimizer))
+    return [scaler for scaler in scalers if scaler]
+
+
+def _load_with_optimizer(
+    folder: Path, model: list[DistributedDataParallel], optimizer: MegatronOptimizer
+) -> None:
+    # Megatron would bring back the saved learning rate, betas and so on. The config decides those.
+    configured = [
+        {key: value for key, value in group.items() if key not in ("params", "step")}
+        for group in optimizer.param_groups
+    ]
+    with loadable_torch_adam(optimizer):
+        loaded = _load_weights(folder, model, _sharded_state(model, optimizer, is_loading=True))
+        # 0.21 tells groups apart by their learning rates too, which are the same in all of ours.
+        for adam in adam_states(loaded["optimizer"]):
+            for group in adam["param_groups"]:
+                group.update({key: configured[0][key] for key in ("max_lr", "min_lr")})
+        convert_step_counts(loaded["optimizer"], optimizer)
+        optimizer.load_state_dict(loaded["optimizer"])
+    for group, settings in zip(optimizer.param_groups, configured, strict=True):
+        group.update(settings)
+
+
+def _load_weights(
+    folder: Path, model: list[DistributedDataParallel], state: dict[str, Any]
+) -> dict[str, Any]:
+    chunks = _keyed_chunks(model)
+    for key in chunks:
+        forgo_extra_state(state[key])
+    loaded = storage.read(state, folder)
+    for key, chunk in chunks.items():
+        chunk.load_state_dict(loaded[key])
+    return loaded
+
+
+def _keyed_chunks(model: list[DistributedDataParallel]) -> dict[str, Any]:
+    chunks = unwrap_model(model)
+    return {f"model{i if len(chunks) > 1 else ''}": chunk for i, chunk in enumerate(chunks)}
+
+
+def _sharded_state(
+    model: list[DistributedDataParallel], optimizer: MegatronOptimizer | None, is_loading: bool
+) -> dict[str, Any]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    metadata = _METADATA | {"dp_cp_group": group}
+    state = {
+        key: chunk.sharded_state_dict(metadata=metadata)
+        for key, chunk in _keyed_chunks(model).items()
+    }
+    if optimizer is not None:
+        with idle_torch_adam_counted(optimizer):
+            state["optimizer"] = optimizer.sharded_state_dict(
+                state, is_loading=is_loading, metadata=metadata
+            )
+    return state
+
+
+def _describe(optimizer: MegatronOptimizer) -> str:
+    """What decides how the state is laid out. Checkpoints hold this text: it must not change."""
+    members = member_optimizers(optimizer)
+    config = members[0].config
+    return (
+        f"{'a distributed' if config.use_distributed_optimizer else 'a replicated'} "
+        f"{config.optimizer} optimizer in {'mixed' if config.bf16 or config.fp16 else 'full'} "
+        f"precision {'with' if len(members) > 1 else 'without'} expert parallelism"
+    )

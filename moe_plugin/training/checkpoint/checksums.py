@@ -1,0 +1,60 @@
+"""A checkpoint's SHA-256 sums, as `sha256sum` lists them. Megatron loads damaged bytes silently."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from torch import distributed
+
+from moe_plugin.files import replace_file, sync, writing
+from moe_plugin.training import ranks
+
+_LIST = "checksums.sha256"
+_LINE = re.compile(r"([0-9a-f]{64}) [ *](.+)")
+
+
+def seal(folder: Path) -> None:
+    """Put every file on the disk, and list its sum. Each rank reads back what it wrote."""
+
+    def sum_files(pattern: str, known: dict[str, str]) -> dict[str, str]:
+        with writing(folder):
+            paths = [path for path in folder.glob(pattern) if path.name not in known]
+            sync(*paths)
+            return known | {path.name: _sum(path) for path in paths}
+
+    def write_list(shards: dict[str, str]) -> None:
+        sums = sorted(sum_files("*", shards).items())
+        text = "".join(f"{digest}  {name}\n" for name, digest in sums)
+        with writing(folder):
+            replace_file(folder / _LIST, text.encode())
+
+    shares = ranks.on_each(lambda: sum_files(f"__{distributed.get_rank()}_*", {}))
+    ranks.on_first(lambda: write_list({name: s for share in shares for name, s in share.items()}))
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong, if anything. The earliest checkpoints have no list, and pass."""
+
+    def check(line: str) -> str | None:
+        if not (entry := _LINE.fullmatch(line)):
+            return f"{_LIST} is garbled"
+        digest, name = entry.groups()
+        try:
+            return None if _sum(folder / name) == digest else f"{name} differs from what was saved"
+        except (OSError, ValueError) as error:
+            return f"{name} cannot be read: {getattr(error, 'strerror', error)}"
+
+    try:
+        text = (folder / _LIST).read_text(encoding="utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return f"{_LIST} cannot be read: {error.strerror}"
+    if "metadata.json" not in text:  # the last in order
+        return f"{_LIST} is cut short"
+    return next(filter(None, ranks.share_out(check, text.strip().split("\n"))), None)
+
+
+def _sum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,255 @@
+"""Turns the `model`, `optimizer` and `ddp` sections into Megatron's own config objects."""
+
+import contextlib
+import logging
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any, Literal
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from pydantic import Field, PositiveInt
+
+from moe_plugin.errors import SettingError
+from moe_plugin.megatron.precision import recipe_named
+from moe_plugin.training.config import Config
+from moe_plugin.training.config.layout import check_splits
+from moe_plugin.training.config.megatron_fields import Size, typed_section
+from moe_plugin.training.stack import find_stack
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GPTOptions:
+    """The keys of `model` that are arguments of `GPTModel`, not fields of its config."""
+
+    vocab_size: Size
+    position_embedding_type: Literal["rope", "learned_absolute", "none"] = "rope"
+    rotary_base: PositiveInt = 10000
+    rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
+    share_embeddings_and_output_weights: bool = False
+
+    def as_arguments(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class MegatronConfig:
+    transformer: TransformerConfig
+    gpt: GPTOptions
+    optimizer: OptimizerConfig
+    ddp: DistributedDataParallelConfig
+    experts_fp8: str | None
+
+
+def build_megatron_config(config: Config) -> MegatronConfig:
+    model = typed_section("model", config.model, TransformerConfig, GPTOptions)
+    optimizer = typed_section("optimizer", config.optimizer, OptimizerConfig)
+    ddp = typed_section("ddp", config.ddp, DistributedDataParallelConfig)
+    _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
+    _require("optimizer", optimizer, "lr")
+
+    gpt = GPTOptions(**{f.name: model.pop(f.name) for f in fields(GPTOptions) if f.name in model})
+    _share_precision(model, optimizer)
+    for key in ("use_distributed_optimizer", "overlap_param_gather"):
+        _share(key, optimizer, ddp, "optimizer", "ddp")
+    ddp.setdefault("grad_reduce_in_fp32", model["bf16"])
+    optimizer["min_lr"] = optimizer.get("min_lr") or 0.0
+    _check_optimizer(optimizer, ddp)
+    _check_architecture(model, gpt)
+    _fit_to_stack(model, ddp)
+    model_fp8 = _take_fp8(model)
+    if not torch.cuda.is_available():
+        # On gloo, 0.16 mixes up the batched sends of an interleaved pipeline, with no error.
+        model.setdefault("batch_p2p_comm", False)
+
+    with megatron_refusals("model"):
+        transformer = _transformer_config(model)
+    check_splits(transformer, gpt.vocab_size, config.data.sequence_length)
+    return MegatronConfig(
+        transformer,
+        gpt,
+        _validated("optimizer", OptimizerConfig, optimizer),
+        _validated("ddp", DistributedDataParallelConfig, ddp),
+        config.experts.fp8 or model_fp8,
+    )
+
+
+def _validated(section: str, schema: type, values: dict[str, Any]) -> Any:
+    with megatron_refusals(section):
+        config = schema(**values)
+        if hasattr(config, "validate"):  # 0.21 would wait until the model is built
+            config.validate()
+    return config
+
+
+def _require(name: str, section: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if section.get(key) is None:
+            raise SettingError(f"{name}.{key} is missing; set it to a positive number.")
+
+
+def _check_optimizer(optimizer: dict[str, Any], ddp: dict[str, Any]) -> None:
+    if optimizer["min_lr"] > optimizer["lr"]:
+        raise SettingError(
+            f"optimizer.min_lr={optimizer['min_lr']} is above optimizer.lr={optimizer['lr']}; "
+            "lower it."
+        )
+    for needed in ("use_distributed_optimizer", "overlap_grad_reduce"):
+        if ddp["overlap_param_gather"] and not ddp.get(needed):
+            raise SettingError(
+                f"ddp.overlap_param_gather=True needs ddp.{needed}=true; change one."
+            )
+    offloads = optimizer.get("optimizer_cpu_offload")
+    precision_aware = optimizer.get("use_precision_aware_optimizer")
+    if offloads and not precision_aware:
+        raise SettingError(
+            "optimizer.optimizer_cpu_offload=True needs "
+            "optimizer.use_precision_aware_optimizer=true; set it."
+        )
+    if precision_aware and not offloads and (no_te := find_stack().no_te):
+        raise SettingError(
+            f"optimizer.use_precision_aware_optimizer=True cannot run ({no_te}); unset it."
+        )
+
+
+def _check_architecture(model: dict[str, Any], gpt: GPTOptions) -> None:
+    """Megatron would round these, or fail in the first step."""
+    experts, topk = model["num_moe_experts"], model.get("moe_router_topk", 2)
+    if topk > experts:
+        raise SettingError(
+            f"model.moe_router_topk={topk} is above model.num_moe_experts={experts}; lower it."
+        )
+    groups, chosen = model.get("moe_router_num_groups"), model.get("moe_router_group_topk")
+    if groups and chosen and not chosen <= topk <= experts * chosen // groups:
+        raise SettingError(
+            f"model.moe_router_topk={topk} does not suit model.moe_router_group_topk={chosen} of "
+            f"{groups} groups; keep it from {chosen} to {experts * chosen // groups}."
+        )
+    hidden, heads = model["hidden_size"], model["num_attention_heads"]
+    if not model.get("kv_channels") and hidden % heads:
+        raise SettingError(
+            f"model.hidden_size={hidden} is not a multiple of model.num_attention_heads={heads}; "
+            "change one, or set model.kv_channels."
+        )
+    width = model.get("kv_channels") or hidden // heads
+    if gpt.position_embedding_type == "rope" and gpt.rotary_percent == 1 and width % 2:
+        raise SettingError(
+            f"An attention head has {width} channels, but RoPE turns them in pairs; "
+            "set model.kv_channels to an even number."
+        )
+    for key in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq"):
+        if isinstance(pattern := model.get(key), list) and len(pattern) != model["num_layers"]:
+            raise SettingError(
+                f"model.{key} has {len(pattern)} entries, but model.num_layers="
+                f"{model['num_layers']}; give a 0 or a 1 for each layer."
+            )
+
+
+def _fit_to_stack(model: dict[str, Any], ddp: dict[str, Any]) -> None:
+    """Take what Transformer Engine and Apex offer, so that one config serves with and without."""
+    no_te, no_apex = find_stack()
+    implementation = model.setdefault(
+        "transformer_impl", "local" if no_te else "transformer_engine"
+    )
+    on_te = implementation == "transformer_engine"
+    if on_te and no_te:
+        raise SettingError(
+            f"model.transformer_impl=transformer_engine cannot run ({no_te}); unset it."
+        )
+    model.setdefault("moe_permute_fusion", on_te)
+    model.setdefault("gradient_accumulation_fusion", not no_apex)
+    # These change the speed alone, so a machine without the library can still run the config.
+    for key, obstacle in (
+        ("moe_permute_fusion", no_te),
+        ("moe_router_fusion", no_te),
+        ("moe_router_aux_loss_fusion", no_te),
+        ("apply_rope_fusion", no_te),
+        ("fused_single_qkv_rope", no_te),
+        ("gradient_accumulation_fusion", no_apex),
+        ("persist_layer_norm", None if on_te else no_apex),
+    ):
+        if model.get(key) and obstacle:
+            logger.warning("model.%s is turned off: %s", key, obstacle)
+            model[key] = False
+    if on_te and model.get("delay_wgrad_compute"):
+        # TE's dense linears delay their wgrads too, and DDP would reduce before they have run.
+        _share("delay_wgrad_compute", model, ddp, "model", "ddp")
+
+
+def _take_fp8(model: dict[str, Any]) -> str | None:
+    """The recipe that `model.fp8` asks for. Megatron keeps the setting only for TE's layers."""
+    if not (fp8_format := model.get("fp8")):
+        return None
+    # Delayed scaling has state, which checkpoints here would drop.
+    scaling = model.get("fp8_recipe") or "delayed"
+    if (recipe := recipe_named(scaling, fp8_format)) is None:
+        raise SettingError(
+            f"model.fp8_recipe={scaling!r} is not supported by this trainer; use blockwise."
+        )
+    if model["transformer_impl"] != "transformer_engine":
+        logger.warning("model.fp8 reaches only the experts: the other layers are not TE's")
+        del model["fp8"]
+    return recipe
+
+
+def _transformer_config(model: dict[str, Any]) -> TransformerConfig:
+    # Megatron demands Transformer Engine for this switch, for the sake of its own experts only.
+    switch = "overlap_dispatch_backward_with_experts_wgrad"
+    wanted = model.pop(switch, False)
+    config = TransformerConfig(**model)
+    if wanted:
+        if config.overlap_moe_expert_parallel_comm:
+            raise SettingError(
+                f"model.{switch}=True excludes model.overlap_moe_expert_parallel_comm; keep one."
+            )
+        setattr(config, switch, True)
+    return config
+
+
+@contextlib.contextmanager
+def megatron_refusals(section: str) -> Iterator[None]:
+    """Megatron checks its settings with assertions. Report those as the user errors they are."""
+    try:
+        yield
+    except (AssertionError, ImportError, NotImplementedError, ValueError) as error:
+        # Each module on the way out has added its own name.
+        reason = re.sub(r",?\s* when instantiating \w+", "", str(error))
+        if isinstance(error, SettingError):
+            raise SettingError(reason) from error
+        reason = reason or f"`{traceback.extract_tb(error.__traceback__)[-1].line}` fails."
+        raise SettingError(f"Megatron refuses the {section} settings: {reason}") from error
+
+
+def _share_precision(model: dict[str, Any], optimizer: dict[str, Any]) -> None:
+    """Megatron states the precision in six places. Any one of them is enough here."""
+    stated = {}
+    for name, section in (("model", model), ("optimizer", optimizer)):
+        if "params_dtype" in section:
+            stated[f"{name}.params_dtype"] = section["params_dtype"]
+        for flag, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+            if section.get(flag):
+                stated[f"{name}.{flag}"] = dtype
+    if len(set(stated.values())) > 1:
+        conflict = ", ".join(f"{key} asks for {dtype}" for key, dtype in stated.items())
+        raise SettingError(f"The precision is stated in two ways ({conflict}); keep one.")
+    dtype = next(iter(stated.values()), torch.float32)
+    for section in (model, optimizer):
+        section.update(
+            params_dtype=dtype, bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16
+        )
+    model.setdefault("pipeline_dtype", dtype)
+
+
+def _share(key: str, first: dict[str, Any], second: dict[str, Any], *names: str) -> None:
+    """A switch that two configs must agree on may be set in either."""
+    if key in first and key in second and first[key] != second[key]:
+        raise SettingError(
+            f"{names[0]}.{key}={first[key]} contradicts {names[1]}.{key}={second[key]}; keep one."
+        )
+    first[key] = second[key] = first.get(key, second.get(key, False))

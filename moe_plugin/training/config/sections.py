@@ -1,0 +1,52 @@
+"""The sections of a training YAML that are the plugin's own."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from moe_plugin.backends import BACKEND_CHOICES
+from moe_plugin.backends.fp8 import RECIPES
+from moe_plugin.errors import SettingError
+
+
+@dataclass(frozen=True)
+class ExpertsSection:
+    backend: Literal[(*BACKEND_CHOICES, "megatron")] = "auto"  # type: ignore[valid-type]
+    delay_wgrad: bool = False
+    fp8: Literal[RECIPES] | None = None  # type: ignore[valid-type]
+    layout: Literal["stacked", "per_expert"] = "stacked"
+
+
+@dataclass(frozen=True)
+class DataSection:
+    sequence_length: PositiveInt = 1024
+    # Prefixes of .bin/.idx files, each perhaps after its weight. None means the sample text.
+    blend: str | list[float | str] | None = None
+    # The share of each file's documents to hold out of `blend`, such as 0.01, or a blend apart.
+    validation: float | str | list[float | str] | None = None
+
+
+@dataclass(frozen=True)
+class TrainingSection:
+    steps: NonNegativeInt
+    output_dir: Annotated[str, Field(min_length=1)]
+    micro_batch_size: PositiveInt = 1
+    global_batch_size: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 1234
+    save_interval: PositiveInt | None = None
+    keep_checkpoints: PositiveInt | None = None  # None keeps them all
+    eval_interval: PositiveInt | None = None  # needs `data.validation`
+    eval_batches: PositiveInt = 10  # global batches, the same ones each time
+    load: str | None = None
+    load_optimizer: bool = True
+    lr_warmup_steps: NonNegativeInt = 0
+    lr_decay_steps: PositiveInt | None = None
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "cosine"
+
+    def __post_init__(self) -> None:
+        if self.lr_decay_steps and self.lr_decay_steps <= self.lr_warmup_steps:
+            raise SettingError(
+                f"training.lr_decay_steps={self.lr_decay_steps} includes "
+                f"training.lr_warmup_steps={self.lr_warmup_steps}; raise it."
+            )

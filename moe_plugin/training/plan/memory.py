@@ -1,0 +1,109 @@
+"""Estimates the bytes that one rank holds at the height of a step."""
+
+import math
+from typing import NamedTuple
+
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.training.config import Config, layout
+from moe_plugin.training.config.megatron_config import MegatronConfig
+
+_FP32 = 4
+
+
+class State(NamedTuple):
+    weights: int
+    gradients: int
+    optimizer: int
+
+
+def state_bytes(chunks: list[GPTModel], megatron: MegatronConfig, ranks: int) -> State:
+    model = megatron.transformer
+    width = model.params_dtype.itemsize
+    count = updated = 0
+    for parameter in (each for chunk in chunks for each in chunk.parameters()):
+        sharers = (
+            layout.replicas if getattr(parameter, "allreduce", True) else layout.expert_replicas
+        )
+        shards = sharers(model, ranks) if megatron.ddp.use_distributed_optimizer else 1
+        count += parameter.numel()
+        updated += parameter.numel() // shards
+    gradient_width = _FP32 if megatron.ddp.grad_reduce_in_fp32 else width
+    # Adam's two moments, and an fp32 copy of each weight and gradient that is narrower.
+    copies = 2 + (width < _FP32) + (gradient_width < _FP32)
+    return State(count * width, count * gradient_width, updated * copies * _FP32)
+
+
+def activation_bytes(
+    chunks: list[GPTModel], config: Config, stage: int, micro_batches: int, fused_attention: bool
+) -> int:
+    """What the forward passes in flight keep for backward, if the router is balanced."""
+    model = chunks[0].config
+    has_experts = layout.has_experts(model)
+    scores = 0 if fused_attention else config.data.sequence_length
+    fused_experts = config.experts.backend != "megatron"
+    kept, recomputed = 0.0, 0.0
+    for chunk in chunks:
+        numbers = [layer.layer_number for layer in chunk.decoder.layers]
+        layers = [_layer_bytes(model, has_experts[n - 1], scores, fused_experts) for n in numbers]
+        groups = _recomputed_groups(model, layers)
+        later_layers = sum(layers) - sum(groups)  # freed before any group is recomputed
+        kept += later_layers + len(groups) * model.hidden_size * model.params_dtype.itemsize
+        recomputed = max(recomputed, max(groups, default=0) - later_layers)
+    # The final norm and the loss's softmax, which are also freed by then.
+    head = 2 * model.hidden_size * model.params_dtype.itemsize + chunks[-1].vocab_size * _FP32
+    per_token = kept / len(chunks) * _chunks_in_flight(model, stage, micro_batches)
+    per_token += max(recomputed, head if chunks[-1].post_process else 0)
+    tokens = config.training.micro_batch_size * config.data.sequence_length
+    return math.ceil(per_token * tokens / model.tensor_model_parallel_size)
+
+
+def _layer_bytes(
+    model: TransformerConfig, has_experts: bool, scores: int, fused_experts: bool
+) -> float:
+    """For one token, which attends with this many stored scores in each head."""
+    width, hidden = model.params_dtype.itemsize, model.hidden_size
+    dropped = model.recompute_modules if model.recompute_granularity == "selective" else ()
+    queries = model.num_attention_heads * model.kv_channels
+    keys = model.num_query_groups * model.kv_channels
+    halves = 2 if model.gated_linear_unit else 1
+
+    elements = 4 * hidden  # into and out of both norms
+    elements += 2 * queries + 2 * keys  # Q, K, V and the output
+    elements += queries + keys  # V is a view, and so keeps Q and K as they were before RoPE
+    in_fp32 = 0
+    if scores and "core_attn" not in dropped:
+        elements += 2 * (queries - keys)  # K and V, repeated for each head
+        elements += model.num_attention_heads * scores if width < _FP32 else 0
+        in_fp32 += model.num_attention_heads * scores
+    if not has_experts:
+        elements += 0 if "mlp" in dropped else 2 * halves * model.ffn_hidden_size
+    elif "moe" not in dropped:
+        # Under expert tensor parallelism, each rank keeps a row's whole input.
+        rows = (model.moe_latent_size or hidden) * model.expert_tensor_parallel_size
+        inner = (1 if fused_experts else 3) * halves * model.moe_ffn_hidden_size
+        elements += model.moe_router_topk * (rows + inner)
+        in_fp32 += 2 * model.num_moe_experts  # the router's logits and scores
+        if "shared_experts" not in dropped:
+            elements += 2 * halves * (model.moe_shared_expert_intermediate_size or 0)
+    return elements * width + in_fp32 * _FP32
+
+
+def _recomputed_groups(model: TransformerConfig, layers: list[float]) -> list[float]:
+    """The bytes of each run of layers that keeps its input alone."""
+    if model.recompute_granularity != "full":
+        return []
+    count = model.recompute_num_layers
+    if model.recompute_method == "block":
+        return layers[:count]
+    return [sum(layers[start : start + count]) for start in range(0, len(layers), count)]
+
+
+def _chunks_in_flight(model: TransformerConfig, stage: int, micro_batches: int) -> int:
+    """The forward passes that Megatron's schedules run before the first backward pass."""
+    later_stages = model.pipeline_model_parallel_size - stage - 1
+    if not (chunks := model.virtual_pipeline_model_parallel_size):
+        return min(later_stages + 1, micro_batches)
+    warm_up = 2 * later_stages + (chunks - 1) * model.microbatch_group_size_per_vp_stage
+    return min(warm_up + 1, micro_batches * chunks)

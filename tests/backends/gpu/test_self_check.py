@@ -1,0 +1,167 @@
+"""The check that a backend passes before a GPU trusts it. Its process is real; the GPU is not."""
+
+import re
+import subprocess
+import time
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from moe_plugin import backends
+from moe_plugin.backends import select_backend
+from moe_plugin.backends.gpu import self_check, trial
+from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.six_gemms import SixGemms
+from tests.support import exhaustive, faulty_backends
+from tests.support.cases import DEVICE, VARIANTS, variant_selected
+
+CLAMPED = Activation.named("quick_geglu", clamp=1.0, linear_offset=1.0)
+PROBLEM = Problem(8, 64, 64, CLAMPED, torch.bfloat16, torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def machine(tmp_path, monkeypatch):
+    facts = ["GPU-1", "driver 1"]
+    monkeypatch.setenv("MOE_PLUGIN_CACHE", str(tmp_path))
+    monkeypatch.delenv("MOE_PLUGIN_SELF_CHECK")
+    monkeypatch.setattr(self_check, "_machine", lambda device: tuple(facts))
+    select_backend.cache_clear()
+    yield facts
+    select_backend.cache_clear()
+
+
+def first_difference(kernels):
+    return trial.first_difference(SixGemms("", kernels.problem, kernels))
+
+
+def failure_of(load, problem=PROBLEM):
+    return self_check.failure_apart("cuda", load, problem, faulty_backends.sound(problem, True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant", [*map(exhaustive, VARIANTS[1:3]), "cuda_sm90", exhaustive("cuda_sm80")]
+)
+def test_the_real_kernels_pass(variant):
+    with variant_selected(variant) as name:
+        kernels = backends._LOADERS[name](PROBLEM._replace(device=DEVICE), True)
+        assert first_difference(kernels) == ""
+
+
+FP8_PROBLEM = PROBLEM._replace(device=DEVICE, fp8="blockwise_hybrid")
+
+
+@pytest.mark.exhaustive
+def test_the_fp8_kernels_pass(monkeypatch):
+    if DEVICE.type != "cuda":  # the interpreter has no pipeline to fill
+        monkeypatch.setattr(trial, "_FP8", trial._PLAIN)
+    with variant_selected("triton"):
+        assert first_difference(backends._LOADERS["triton"](FP8_PROBLEM, True)) == ""
+
+
+def test_one_lost_fragment_fails_in_fp8():
+    kernels = backends._LOADERS["torch"](FP8_PROBLEM, True)
+    right = kernels.wgrad
+
+    def wgrad(*arguments):
+        right(*arguments)
+        arguments[-2].tensors[0, 16:32, :8] = 0
+
+    kernels.wgrad = wgrad
+    assert re.match("dW2 differs .* in 2 patches", first_difference(kernels))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "fp8"), [("cuda", None), ("triton", None), ("triton", "blockwise")]
+)
+def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path):
+    problem = Problem(8, 2048, 768, CLAMPED, torch.bfloat16, DEVICE, fp8)
+    try:
+        backends._LOADERS[name](problem, True)
+    except backends.UnavailableError as reason:
+        pytest.skip(f"{name} {reason}")
+    assert select_backend(name, problem).name == name
+    assert list(tmp_path.glob(f"verdict-{name}-*"))
+
+
+def test_a_nan_fails():
+    assert first_difference(faulty_backends.not_a_number(PROBLEM, True)).startswith("dx differs")
+
+
+def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
+    assert failure_of(faulty_backends.sound) is None
+    with mock.patch.object(self_check, "_run_trial", return_value=b"") as trials:
+        failure_of(faulty_backends.sound)
+        assert trials.call_count == 0
+        for index in range(2):
+            machine[index] += " replaced"
+            failure_of(faulty_backends.sound)
+        with mock.patch.object(self_check.cache, "digest_of_sources", return_value="edited"):
+            failure_of(faulty_backends.sound)
+        failure_of(faulty_backends.sound, PROBLEM._replace(dtype=torch.float16))
+        failure_of(faulty_backends.sound, PROBLEM._replace(fp8="blockwise"))
+        assert trials.call_count == 5
+
+
+def test_one_wrong_element_fails_and_the_verdict_is_cached(tmp_path):
+    failure = failure_of(faulty_backends.one_wrong_gradient)
+    [entry] = tmp_path.iterdir()
+    assert re.match(f"dW1 differs .* delete {entry}", failure)
+    assert failure_of(faulty_backends.sound) == failure
+
+
+@pytest.mark.parametrize(
+    ("load", "reason"),
+    [
+        (faulty_backends.raises, "status 1: RuntimeError: CUDA error: an illegal memory"),
+        exhaustive(faulty_backends.crashes, "status -9"),
+        (faulty_backends.hangs, "did not finish in 0.5 seconds"),
+    ],
+)
+def test_a_fault_stays_in_its_process(load, reason, tmp_path, tmp_path_factory, monkeypatch):
+    reached = tmp_path_factory.mktemp("hang") / "reached"
+
+    class TimedFromTheHang(subprocess.Popen):
+        """Or the limit would run out while it still imports torch."""
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            while not reached.exists() and self.poll() is None:
+                time.sleep(0.02)
+
+    monkeypatch.setenv("HANG_REACHED", str(reached))
+    monkeypatch.setattr(subprocess, "Popen", TimedFromTheHang)
+    monkeypatch.setattr(self_check, "TIME_LIMIT", 0.5)
+    before = set(psutil.Process().children())
+    assert reason in failure_of(load)
+    assert reached.exists() == (load is faulty_backends.hangs)
+    assert set(psutil.Process().children()) <= before
+    assert not list(tmp_path.iterdir())  # it may have been the machine's fault
+
+
+def test_the_switch(monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "0")
+    assert failure_of(faulty_backends.crashes) is None
+    monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "off")
+    with pytest.raises(ValueError, match="MOE_PLUGIN_SELF_CHECK='off' is not valid; use 0 or 1"):
+        failure_of(faulty_backends.sound)
+
+
+def test_auto_warns_and_moves_on_but_a_named_backend_raises(monkeypatch, caplog):
+    loaders = {"cuda": faulty_backends.one_wrong_gradient, "triton": faulty_backends.sound}
+    for name, load in loaders.items():
+        monkeypatch.setitem(backends._LOADERS, name, load)
+
+    def on_the_cpu(load, problem):
+        return first_difference(load(PROBLEM, True)).encode()
+
+    monkeypatch.setattr(self_check, "_run_trial", on_the_cpu)
+    on_gpu = PROBLEM._replace(device=torch.device("cuda:3"))
+    assert select_backend("auto", on_gpu).name == "triton"
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith("The cuda backend failed its self-check on cuda:3: dW1 differs")
+    with pytest.raises(ValueError, match=r"backend='cuda' cannot run .*self-check on cuda:3"):
+        select_backend("cuda", on_gpu)

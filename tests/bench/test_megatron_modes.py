@@ -1,0 +1,72 @@
+"""The benchmark's modes that need Megatron, each on a rank of its own."""
+
+import pytest
+import torch
+import yaml
+
+from moe_plugin.bench.contestants.stock import stacked_place
+from moe_plugin.bench.results import Task
+from moe_plugin.bench.run import call_in
+from moe_plugin.bench.shapes import SHAPES, Shape
+from tests.support.ranks import RankError, on_ranks
+from tests.support.training import ROOT
+
+
+def config_with(folder, **sections):
+    config = yaml.safe_load((ROOT / "configs" / "tiny.yaml").read_text())
+    config["training"] |= {"micro_batch_size": 2, "global_batch_size": 2}
+    for name, values in sections.items():
+        config[name] |= values
+    (path := folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return path
+
+
+def race(module, peers=None, config=None):
+    task = Task("tiny", SHAPES["tiny"], torch.float32, 1, ["torch"], peers, config)
+    return on_ranks(1, call_in, module, "race", task)[0]
+
+
+def test_megatrons_experts_race_and_one_that_is_missing_says_why():
+    results = {r.contestant: r for r in race("experts", ["sequential", "te_grouped"])}
+    assert results["sequential"].relative_error < 1e-5
+    assert results["sequential"].dgrad_ms > 0
+    assert "needs Transformer Engine" in results["te_grouped"].failure
+    assert list(results["torch"].speedup) == ["sequential"]
+
+
+def test_a_whole_layer():
+    ours, stock = race("layer")
+    assert (ours.failure, stock.contestant) == (None, "sequential")
+    assert 0 < ours.relative_error < 1e-5
+    assert ours.outside_experts_ms < ours.step_ms
+
+
+@pytest.mark.parametrize(
+    "layout", ["stacked", pytest.param("per_expert", marks=pytest.mark.exhaustive)]
+)
+def test_a_whole_step_starts_from_megatrons_weights(tmp_path, layout):
+    config = config_with(tmp_path, experts={"layout": layout}, model={"init_method_std": 0.2})
+    ours, stock = race("step", config=config)
+    assert ours.relative_error < 1e-5
+    assert ours.speedup == {"sequential": stock.step_ms / ours.step_ms}
+
+
+def test_a_configs_shape_is_one_ranks_share(tmp_path):
+    config = config_with(tmp_path, model={"expert_model_parallel_size": 4, "bf16": True})
+    [found] = on_ranks(1, call_in, "step", "config_shape", config)
+    assert found == (Shape(64, 64, num_experts=2, rows=2 * 64 * 2, bias=True), torch.bfloat16, None)
+    with pytest.raises(RankError, match=r"one rank, but model\.expert_model_parallel_size=4"):
+        race("step", config=config)
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("mlp.experts.local_experts.0.linear_fc1.bias", ("mlp.experts.linear_fc1.bias", 0)),
+        ("linear_fc2.weight12", ("linear_fc2.weight", 12)),
+        ("linear_fc2.weight", ("linear_fc2.weight", slice(None))),
+        ("mlp.router.weight", ("mlp.router.weight", slice(None))),
+    ],
+)
+def test_every_layout_maps_onto_the_stacked_one(name, place):
+    assert stacked_place(name) == place

@@ -1,0 +1,212 @@
+"""`moe-plugin kernels`: what the compiler makes of the shipped kernels."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from moe_plugin import GroupedMLP
+from moe_plugin.backends.cuda import compiler
+from moe_plugin.backends.cuda.kernel import SOURCES, weight_gemm
+from moe_plugin.backends.cuda.launch import CudaKernels
+from moe_plugin.backends.cuda.tiles import built_in_tiles, tiles_for
+from moe_plugin.backends.gpu.report import read_ptxas_log
+from moe_plugin.bench.shapes import SHAPES
+from moe_plugin.cli import main
+from tests.support import exhaustive
+from tests.support.cases import engine_of, step_on
+from tests.support.training import ROOT
+
+BF16, CPU = torch.bfloat16, torch.device("cpu")
+GEMMS = ["fc1_forward", "fc2_forward", "fc2_dgrad", "fc1_dgrad", "fc2_wgrad", "fc1_wgrad"]
+# What every GEMM must contain, and the shared memory that the vendor documents for one block.
+ARCHITECTURES = {
+    "sm_80": ({"HMMA", "LDGSTS"}, 163 * 1024),
+    "sm_90": ({"HGMMA", "UTMALDG"}, 227 * 1024),
+    "sm_100": ({"UTCHMMA", "UTMALDG"}, 227 * 1024),
+    "gfx942": ({"v_mfma"}, 64 * 1024),
+    "sm_86": ({"HMMA", "LDGSTS"}, 99 * 1024),
+    "sm_120": ({"HMMA", "UTMALDG"}, 99 * 1024),
+}
+MAIN = ["sm_80", "sm_90", "sm_100", "gfx942"]
+
+
+def kernels(*arguments, backend="triton"):
+    command = [sys.executable, "-m", "moe_plugin", "kernels", "--backend", backend, *arguments]
+    return subprocess.check_output(command, text=True)
+
+
+def assert_cuda_kernels_are_sound(reports, architectures):
+    assert {(r["arch"], r["name"]) for r in reports} == {
+        (arch, name) for arch in architectures for name in ("plan", "probs_grad", *GEMMS)
+    }
+    for report in reports:
+        required, shared_limit = ARCHITECTURES[report["arch"]]
+        assert report["spill_bytes"] == 0, report
+        assert report["warnings"] == [], report  # a serialised wgmma is one
+        assert report["shared_bytes"] <= shared_limit, report
+        if report["name"] in GEMMS:
+            assert required <= report["instructions"].keys(), report
+        if report["name"] in GEMMS and report["arch"] == "sm_90":
+            assert "UTMASTG" in report["instructions"], report
+            # With fewer, the consumers would wait for ever for the registers that they ask for.
+            assert report["registers"] == (232 + 232 + 40) // 3, report
+
+
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+def test_cuda(arch, capsys):
+    assert main(["kernels", "--backend", "cuda", "--json", "--arch", arch]) == 0
+    assert_cuda_kernels_are_sound(json.loads(capsys.readouterr().out), [arch])
+    assert main(["kernels", "--backend", "cuda", "--arch", arch]) == 0
+    header, *rows = map(str.split, capsys.readouterr().out.splitlines())
+    assert header[:3] == ["arch", "kernel", "registers"]
+    assert [(row[0], row[3]) for row in rows] == [(arch, "0")] * 8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
+def test_cuda_all_fills_the_cache_for_any_model(arch):
+    reports = json.loads(kernels("--json", "--all", "--arch", arch, backend="cuda"))
+    assert_cuda_kernels_are_sound(reports, [arch])
+    idle = mock.Mock(encode=lambda tensor: bytes(128))
+    idle.launch = lambda kernel, *_: launched.append(compiler.compiled(kernel, arch))
+    for shape, probs in itertools.product(SHAPES.values(), (torch.float32, torch.bfloat16)):
+        layer = GroupedMLP(2, 8, 8, shape.activation, shape.clamp, bias=shape.bias, dtype=BF16)
+        tiles, launched = tiles_for(arch, shape.problem(BF16, None)), []
+        cached = CudaKernels(engine_of(layer).problem, tiles, 2, idle)
+        x = torch.empty(3, 8, dtype=BF16)
+        with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
+            step_on(cached, layer, x, torch.tensor([1, 2]), torch.empty(3, dtype=probs))
+        assert len(launched) == 8
+
+
+def test_a_serialised_wgmma_would_be_reported(tmp_path):
+    source = (SOURCES / "hopper.cuh").read_text()
+    commit = "ptx::wgmma_commit();"
+    assert source.count(commit) == 1
+    shutil.copytree(SOURCES, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "hopper.cuh").write_text(source.replace(commit, f"sums[0][0].at[0] *= 2; {commit}"))
+    tiles = built_in_tiles("sm_90")[0]
+    kernel = weight_gemm("fc1_wgrad", tiles.fc1_wgrad, BF16, *[torch.float32] * 3)
+    with mock.patch.object(compiler, "SOURCES", tmp_path):
+        *_, warnings = read_ptxas_log(compiler._compile(kernel, "sm_90").log)
+    assert any("GMMA" in warning or "wgmma" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--backend cuda --arch sm_100", "sm_100.*sm_90"),
+        ("--backend cuda --dtype float32", "float32.*bfloat16"),
+        ("--backend cuda --fp8 blockwise", "cuda has no FP8 kernels"),
+        ("--fp8 blockwise --arch sm_80", "sm_80.*sm_90"),
+        ("--backend triton --all", "--all needs --backend cuda"),
+    ],
+)
+def test_refusals(arguments, complaint, capsys):
+    assert main(["kernels", *arguments.split()]) != 0
+    assert re.search(complaint, capsys.readouterr().err)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("shape", "architectures"),
+    [
+        ("fine-grained", ["sm_90"]),
+        exhaustive("fine-grained", MAIN),
+        exhaustive("gpt-oss", [*ARCHITECTURES]),
+    ],
+)
+def test_half_precision(shape, architectures):
+    reports = json.loads(kernels("--json", "--shape", shape, "--arch", *architectures))
+    for arch in architectures:
+        required, shared_limit = ARCHITECTURES[arch]
+        found = {report["name"]: report for report in reports if report["arch"] == arch}
+        assert found.keys() == {"plan", "probs_grad", *GEMMS}
+        for name, report in found.items():
+            assert report["registers"] > 0, report
+            assert report["spill_bytes"] == 0, report
+            assert report["shared_bytes"] <= shared_limit, report
+            assert report["warnings"] == [], report
+            assert name not in GEMMS or required <= report["instructions"].keys(), report
+        if "UTMALDG" in required:
+            for name in GEMMS:
+                # The fc2 dgrad's epilogue goes by pointer on purpose.
+                store = {"fc2_dgrad": None}.get(name, "UTMAREDG" if "wgrad" in name else "UTMASTG")
+                assert store is None or store in found[name]["instructions"], found[name]
+        if "LDGSTS" in required:  # the wgrad's transposed operand is pipelined like the other
+            copies = {found[name]["instructions"]["LDGSTS"] for name in ("fc1_wgrad", "fc1_dgrad")}
+            assert len(copies) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "recipe"),
+    [
+        ("deepseek-v3", "blockwise"),
+        exhaustive("gpt-oss", "blockwise_hybrid"),
+        exhaustive("tiny", "blockwise"),
+    ],
+)
+def test_fp8(shape, recipe):
+    reports = json.loads(kernels("--json", "--shape", shape, "--fp8", recipe))
+    for arch, multiply in (("sm_90", "QGMMA"), ("sm_100", "UTCQMMA")):
+        found = [report for report in reports if report["arch"] == arch]
+        assert {report["name"] for report in found} > {"quantise_x", "quantise_weights", *GEMMS}
+        for report in found:
+            assert (report["spill_bytes"], report["warnings"]) == (0, []), report
+            assert report["shared_bytes"] <= ARCHITECTURES[arch][1], report
+            products = {name for name in report["instructions"] if "MMA" in name}
+            assert products == ({multiply} if report["name"] in GEMMS else set()), report
+
+
+@pytest.mark.slow
+def test_no_fp32_kernel_uses_tensor_cores():
+    _, *rows = kernels("--dtype", "float32", "--shape", "tiny", "--arch", "sm90a").splitlines()
+    assert len(rows) == 8
+    assert all(row.split()[0] == "sm_90" and row.split()[3] == "0" for row in rows)
+    assert not any("MMA" in row for row in rows)  # they would round to tf32
+
+
+COUNT_COMPILATIONS = """
+import os, sys
+import torch
+from moe_plugin import GroupedMLP
+from moe_plugin.backends.triton.compile import compiling_kernels
+from tests.support.cases import engine_of, step_on
+
+for _ in range(int(sys.argv[2])):
+    os.fork()  # which doubles the ranks
+layer = GroupedMLP(4, 16, 16, bias=True, dtype=torch.bfloat16, fp8=sys.argv[1] or None)
+compiled = []
+kernels = compiling_kernels(engine_of(layer).problem, "sm_90", compiled)
+totals = [1, 16, 128, 4096, *range(3, 5000, 109)]
+for rows in totals:
+    x = torch.empty(rows, 16, dtype=torch.bfloat16, requires_grad=True)
+    probs = torch.empty(rows + 3)[rows % 3 :][:rows]  # at any alignment
+    step_on(kernels, layer, x, torch.tensor([rows // 3, 0, rows // 2, 0]), probs)
+hashes = " ".join(sorted({kernel.hash for _, kernel in compiled}))
+os.write(1, f"{len(totals)} {len(compiled)} {hashes}\\n".encode())
+"""
+
+
+@pytest.mark.parametrize(
+    ("fp8", "forks", "launched", "distinct"),
+    [("", 1, 8, 8), exhaustive("", 2, 8, 8), exhaustive("blockwise", 0, 14, 13)],
+)
+def test_few_launches_and_no_compilation_as_counts_change_in_a_shared_cache(
+    tmp_path, fp8, forks, launched, distinct
+):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", COUNT_COMPILATIONS, fp8, str(forks)]
+    outputs = subprocess.check_output(command, env=environment, cwd=ROOT, text=True).splitlines()
+    assert outputs == outputs[:1] * 2**forks
+    steps, launches, *compiled = outputs[0].split()
+    assert (int(steps), int(launches), len(compiled)) == (50, launched * 50, distinct)

@@ -1,0 +1,261 @@
+"""`moe-plugin prepare`, with a tokenizer whose ids are the text's bytes."""
+
+import errno
+import gzip
+import json
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub.errors import EntryNotFoundError
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+from moe_plugin.cli import main
+from moe_plugin.training.data import token_files
+from moe_plugin.training.data.documents import TEXT_DOCUMENT_CHARS
+from moe_plugin.training.data.tokenizer import DocumentTokenizer
+from tests.support.training import train
+
+END = 256
+DOCUMENTS = ["First.", "Zoë's 🙂\nsecond\u2028one ", "third"]
+LINES = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
+TEXT = "A line.\n\n  Zoë's 🙂\n"
+GOOD = b'{"text": "a"}\n\n'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Megatron is imported already, and other tests in this process may use what this would hide.
+    monkeypatch.setattr("moe_plugin.cli.prepare.prepare_for_megatron", lambda: None)
+    save_tokenizer()
+
+
+def save_tokenizer(specials=("<|endoftext|>",), unused=0, **settings):
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *(f"<{n}>" for n in range(unused))]
+    vocabulary = {token: index for index, token in enumerate([*tokens, *specials])}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    spec = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": vocabulary[token], "content": token, "special": True, **flags}
+            for token in specials
+        ],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+    }
+    Path("bytes").mkdir(exist_ok=True)
+    Path("bytes/tokenizer.json").write_text(json.dumps(spec | settings))
+
+
+def prepare(content, *flags, name="in.jsonl"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return main(["prepare", "--tokenizer", "bytes", "--output", "out/v1.0", *flags, name])
+
+
+def prepared(end=END):
+    dataset = IndexedDataset("out/v1.0")
+    assert list(dataset.document_indices) == list(range(len(dataset) + 1))
+    assert {tokens[-1] for tokens in dataset[:]} == {end}
+    return [bytes(tokens[:-1].tolist()).decode() for tokens in dataset[:]]
+
+
+def assert_refused(status, capsys, message, wanted_status=2):
+    error = capsys.readouterr().err.partition("error: ")[2]
+    assert status == wanted_status
+    assert message in error
+    assert error.count("\n") == 1
+    assert not [*Path().glob("out/*")]
+
+
+SAVED_AS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "gzip": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig")),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize(
+    ("name", "content", "documents"),
+    [("in.jsonl", LINES, DOCUMENTS), ("shard_00", LINES, DOCUMENTS), ("in.txt", TEXT, [TEXT])],
+)
+def test_a_file_however_it_was_saved(form, name, content, documents):
+    assert prepare(SAVED_AS[form](content), name=name) == 0
+    assert prepared() == documents
+    assert sorted(os.listdir("out")) == ["v1.0.bin", "v1.0.idx"]
+
+
+def test_several_untidy_files_in_order(monkeypatch, capsys):
+    monkeypatch.setattr(token_files, "_BATCH_CHARS", 10)
+    Path("first.txt").write_text(TEXT)
+    Path("empty.txt").touch()
+    lines = f'\n \n{LINES}{{"text": " "}}\n\ufeff{LINES.strip()}'.replace('"text"', '"body"')
+    assert prepare(lines, "--field", "body", "first.txt", "empty.txt") == 0
+    assert prepared() == (documents := [TEXT, *DOCUMENTS, *DOCUMENTS])
+    output, bars = capsys.readouterr()
+    assert f"{sum(len(d.encode()) + 1 for d in documents)} tokens in 7 documents" in output
+    assert "data.blend=out/v1.0 and model.vocab_size=257" in output
+    assert "tokenizing: 100%" in bars
+
+
+@pytest.mark.parametrize("line", ["A line of some length.\n", "no end of line "])
+def test_long_text_is_cut_and_none_is_lost(line):
+    assert prepare(text := line * 15000, name="in.txt") == 0
+    documents = prepared()
+    assert "".join(documents) == text
+    assert max(map(len, documents)) <= 2 * TEXT_DOCUMENT_CHARS < len(text)
+    assert "\n" not in line or all(document.endswith(line) for document in documents)
+
+
+def test_saved_truncation_padding_and_added_tokens_do_not_apply():
+    end = {"id": "<|endoftext|>", "ids": [END], "tokens": ["<|endoftext|>"]}
+    template = [{"SpecialToken": {"id": end["id"], "type_id": 0}}]
+    template += [{"Sequence": {"id": "A", "type_id": 0}}]
+    save_tokenizer(
+        truncation={"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        padding={"strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": None}
+        | {"pad_id": 0, "pad_type_id": 0, "pad_token": "<0x00>"},
+        post_processor={"type": "TemplateProcessing", "special_tokens": {end["id"]: end}}
+        | {"single": template, "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}]},
+    )
+    assert prepare(LINES) == 0
+    assert prepared() == DOCUMENTS
+
+
+def test_saved_dropout_does_not_apply():
+    vocabulary = {"a": 0, "aa": 1, "</s>": 2}
+    save_tokenizer((), model={"type": "BPE", "vocab": vocabulary, "merges": ["a a"], "dropout": 1})
+    assert DocumentTokenizer("bytes/tokenizer.json").encode(["aaaa"]) == [[1, 1, 2]]
+
+
+@pytest.mark.parametrize(("unused", "dtype"), [(40000, np.uint16), (70000, np.int32)])
+def test_the_dtype_holds_every_id(unused, dtype):
+    save_tokenizer(unused=unused)
+    assert prepare(LINES) == 0
+    assert prepared(end=END + unused) == DOCUMENTS
+    assert IndexedDataset("out/v1.0").index.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("stated", "flags", "end"),
+    [
+        (None, (), END),
+        ("<stop>", (), END + 1),
+        ({"content": "<stop>"}, (), END + 1),
+        ("<stop>", ("--end-token", "<halt>"), END + 2),
+    ],
+)
+def test_the_end_token(stated, flags, end):
+    save_tokenizer(("</s>", "<stop>", "<halt>"))
+    Path("bytes/tokenizer_config.json").write_text(json.dumps({"eos_token": stated}))
+    assert prepare(LINES, *flags) == 0
+    assert prepared(end) == DOCUMENTS
+
+
+@pytest.mark.parametrize("specials", [(), ("</s>", "<eos>")])
+def test_an_unclear_end_token_is_not_guessed(specials, capsys):
+    save_tokenizer(specials)
+    assert_refused(prepare(LINES), capsys, "pass --end-token")
+
+
+def test_a_tokenizer_by_name(monkeypatch, capsys):
+    def download(model, name):
+        if (model, name) != ("someone/bytes", "tokenizer.json"):
+            raise EntryNotFoundError("404 Client Error.\n\nAnd much more.")
+        return f"bytes/{name}"
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    status = prepare(LINES, "--tokenizer", "someone/bites")
+    assert_refused(status, capsys, "someone/bites cannot be loaded (404 Client Error)")
+    assert prepare(LINES, "--tokenizer", "someone/bytes") == 0
+    assert prepared() == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (GOOD + b'{"text": "b', "in.jsonl, line 3 is not valid JSON (Unterminated string"),
+        (GOOD + b"[" * 100000, "in.jsonl, line 3 is not valid JSON"),
+        (GOOD + b'["b"]', "in.jsonl, line 3 is not an object"),
+        (GOOD + b'{"Text": "b"}', "line 3 has no 'text' (its keys: 'Text'); pass --field Text"),
+        (GOOD + b'{"text": null}', "line 3 has null as its 'text'"),
+        (GOOD + b'{"text": "\\ud83d"}', "line 3 has \\ud83d"),
+        (GOOD + b'{"text": "Zo\xeb"}', "line 3 is not UTF-8"),
+        (gzip.compress(GOOD, mtime=0)[:-9], "in.jsonl cannot be read"),
+        (b"\n", "no text in in.jsonl"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_before_any_tokenizing(content, message, monkeypatch, capsys):
+    monkeypatch.setattr(token_files, "_BATCH_CHARS", 1)
+    monkeypatch.delattr(DocumentTokenizer, "encode")
+    assert_refused(prepare(content), capsys, message)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\n" * 50000 + b"Zo\xeb\n", "line 50001 is not UTF-8"),
+        ("ab".encode("utf-16-le"), "line 1 has a zero byte"),
+    ],
+    ids=["latin-1", "utf-16"],
+)
+def test_text_in_another_encoding(content, message, capsys):
+    assert_refused(prepare(content, name="in.txt"), capsys, f"in.txt, {message}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["gone.txt"], "gone.txt does not exist"),
+        (["bytes"], "bytes is not a regular file"),
+        (["--tokenizer", "./gone"], "No such file"),
+        (["--tokenizer", "in.jsonl"], "holds no tokenizer"),
+        (["--end-token", "<gone>"], "no token '<gone>'"),
+        (["--output", "out/"], "such as out/corpus"),
+    ],
+)
+def test_a_bad_argument(flags, message, capsys):
+    assert_refused(prepare(GOOD, *flags), capsys, message)
+
+
+@pytest.mark.parametrize("appears", ["before", "meanwhile"])
+@pytest.mark.parametrize("suffix", ["bin", "idx"])
+def test_earlier_data_is_never_replaced(suffix, appears, monkeypatch, capsys):
+    earlier = Path(f"out/v1.0.{suffix}")
+    earlier.parent.mkdir()
+    if appears == "before":
+        earlier.write_text("earlier")
+    else:
+        monkeypatch.setattr(os, "fsync", lambda _: earlier.write_text("earlier"))
+    assert prepare(LINES) == 2
+    assert f"{earlier} exists" in capsys.readouterr().err
+    assert {path: path.read_text() for path in Path("out").iterdir()} == {earlier: "earlier"}
+
+
+def test_a_full_disk_leaves_nothing(monkeypatch, capsys):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert_refused(prepare(LINES), capsys, "No space left", wanted_status=1)
+
+
+def test_an_interrupt_leaves_nothing(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(DocumentTokenizer, "encode", interrupt)
+    assert prepare(LINES) == 130
+    assert os.listdir("out") == []
+
+
+def test_the_output_trains(tmp_path):
+    assert prepare("\n".join(json.dumps({"text": topics[name]}) for name in sorted(topics))) == 0
+    data = (f"data.blend={tmp_path}/out/v1.0", "model.vocab_size=257")
+    metrics = train(1, tmp_path / "run", *data, "training.steps=20")
+    assert metrics[-1]["loss"] < metrics[0]["loss"] - 1

@@ -1,0 +1,126 @@
+"""scripts/gpu_check.sh, rehearsed on the CPU."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+
+import pytest
+
+from tests.support.programs import executable
+from tests.support.training import ROOT
+
+SCRIPT = ROOT / "scripts" / "gpu_check.sh"
+
+
+def gpu_check(folder, *arguments, python=sys.executable):
+    environment = os.environ | {"PYTHON": str(python), "CUDA_VISIBLE_DEVICES": ""}
+    command = [SCRIPT, "--out", "results", *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def verdicts(folder):
+    summary = (folder / "results" / "summary.txt").read_text()
+    return dict(re.findall(r"^(\S+) +(passed|FAILED|TIMED OUT) in", summary, re.MULTILINE))
+
+
+def fake_python(folder, body):
+    return executable(folder / "python", body)
+
+
+def test_rehearsal_of_one_part(tmp_path):
+    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "bench-torch")
+    assert verdicts(tmp_path) == {"bench-torch": "passed"}, done.stdout
+
+
+def test_a_part_leaves_json_and_one_archive_holds_everything(tmp_path):
+    body = 'case "$*" in *pytest*) echo "= 1 failed, 7 passed in 3s ="; exit 1 ;; esac'
+    gpu_check(
+        tmp_path, "test-cuda", python=fake_python(tmp_path, f"{body}; echo True True An H100")
+    )
+    result = json.loads((tmp_path / "results" / "test-cuda.json").read_text())
+    assert result.items() >= {"verdict": "FAILED", "tests": "1 failed, 7 passed"}.items()
+    assert (result["part"], result["device"]) == ("test-cuda", "An H100")
+    with tarfile.open(tmp_path / "results" / "all.tar.gz") as archive:
+        assert sorted(archive.getnames()) == ["summary.txt", "test-cuda.json", "test-cuda.log"]
+
+
+@pytest.mark.slow
+def test_rehearsal(tmp_path):
+    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.startswith("GPU: none (a rehearsal on the CPU)")
+    assert list(verdicts(tmp_path).values()) == ["passed"] * 13
+    assert re.search("test-te +skipped: .*(not installed|needs a GPU)", done.stdout)
+    assert "auto-fp8" in (tmp_path / "results" / "bench-fp8.json").read_text()
+    assert "triton_dispatch" in (tmp_path / "results" / "bench-launches.json").read_text()
+    assert '"mode": "layer"' in (tmp_path / "results" / "bench-layer.json").read_text()
+    assert " 4 passed" in (tmp_path / "results" / "test-fp8.log").read_text()
+    for backend, variants in (("cuda", 2), ("triton", 2), ("torch", 1)):
+        report = json.loads((tmp_path / "results" / f"bench-{backend}.json").read_text())
+        assert {r["contestant"] for r in report["results"]} >= {backend, "loop"}
+        assert f" {variants} passed" in (tmp_path / "results" / f"test-{backend}.log").read_text()
+
+
+def test_a_crash_or_a_hang_hides_no_other_part(tmp_path):
+    body = 'case "$*" in *bench*triton*) sleep 60 ;; *pytest*triton) kill -SEGV $$ ;; esac; echo X'
+    parts = ("test-triton", "bench-triton", "bench-torch")
+    done = gpu_check(tmp_path, "--time-limit", "2", *parts, python=fake_python(tmp_path, body))
+    assert done.returncode == 1
+    assert verdicts(tmp_path) == dict(zip(parts, ("FAILED", "TIMED OUT", "passed"), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reason"),
+    [("False False AMD Instinct", "no kernels"), ("True True H100", "no compute-sanitizer")],
+)
+def test_a_part_that_cannot_run_says_why(tmp_path, monkeypatch, gpu, reason):
+    folders = [
+        path for path in os.get_exec_path() if not shutil.which("compute-sanitizer", path=path)
+    ]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+    done = gpu_check(tmp_path, "sanitize-cuda", python=fake_python(tmp_path, f"echo {gpu}"))
+    assert re.search(f"sanitize-cuda skipped: .*{reason}", done.stdout)
+
+
+def test_te_runs_its_own_tests_where_its_gate_passes(tmp_path):
+    body = (
+        'case "$*" in *reasons_against*) ;; *pytest*) echo "$@" ;; *) echo True True H100 ;; esac'
+    )
+    done = gpu_check(tmp_path, "test-te", python=fake_python(tmp_path, body))
+    assert verdicts(tmp_path) == {"test-te": "passed"}
+    assert "tests/backends/te/test_conformance.py tests/backends/te/test_layer.py" in done.stdout
+
+
+def test_the_sanitizer_fails_its_part(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    fake_python(tmp_path, 'echo "$@"; exit 1').rename(tmp_path / "compute-sanitizer")
+    done = gpu_check(tmp_path, "sanitize-cuda", python=fake_python(tmp_path, "echo True True H100"))
+    assert verdicts(tmp_path) == {"sanitize-cuda": "FAILED"}
+    assert re.search("--error-exitcode 1 .* pytest .* -k cuda and", done.stdout)
+
+
+def test_all_parts_together_end_within_eight_minutes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECONDS", str(8 * 60 - 13))  # bash's clock starts from this
+    python = fake_python(tmp_path, 'case "$*" in *pytest*) sleep 60 ;; esac; echo True True H100')
+    started = time.monotonic()
+    done = gpu_check(tmp_path, "test-triton", "test-torch", python=python)
+    assert time.monotonic() - started < 13
+    assert verdicts(tmp_path) == {"test-triton": "TIMED OUT", "test-torch": "TIMED OUT"}
+    assert "no time was left" in done.stdout
+
+
+def test_without_a_gpu_nothing_passes(tmp_path):
+    done = gpu_check(tmp_path)
+    assert done.returncode == 2
+    assert "no PyTorch that sees a GPU" in done.stderr
+
+
+def test_unknown_part(tmp_path):
+    done = gpu_check(tmp_path, "tritan")
+    assert done.returncode == 2
+    assert re.search("unknown part: tritan.*test-triton", done.stderr, re.DOTALL)

@@ -1,0 +1,14 @@
+"""What the server that ranks are forked from imports, so that no rank has to."""
+
+import contextlib
+import gc
+import importlib
+
+for name in (
+    *("moe_plugin.training.loop", "moe_plugin.training.plan.dry_run", "pydoc_data.topics"),
+    *("torch._dynamo", "megatron.core.datasets.helpers", "pytest", "hypothesis"),
+    *("megatron.core.dist_checkpointing.strategies.torch", "tests.support.cases"),
+):
+    with contextlib.suppress(ImportError):  # a rank that needs it will say why
+        importlib.import_module(name)
+gc.freeze()  # or each rank's first collection copies the whole heap
