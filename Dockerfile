@@ -3,8 +3,8 @@
 ARG BASE_IMAGE=nvcr.io/nvidia/pytorch:26.06-py3
 FROM ${BASE_IMAGE}
 
-# Has the scripts use the image's Python, and make no .venv.
-ENV PYTHON=python3
+# The scripts use the image's Python, and make no .venv. NVIDIA's pins would override ours.
+ENV PYTHON=python3 PIP_CONSTRAINT=
 WORKDIR /opt/moe_plugin
 
 # Dependencies first, so that a change to the code reuses their layer.

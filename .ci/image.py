@@ -1,11 +1,12 @@
 """Runs the Dockerfile's steps with no Docker, and checks that they replace nothing of the base.
 
 The base is a new environment with this Python's torch and Triton, Transformer Engine's Python and
-an old NumPy. torch and Triton are relabelled as a vendor's builds, which a plain `pip install`
-would replace. Run it with Python 3.12, as the image has.
+an old NumPy. torch and Triton are relabelled as a vendor's builds, which no index has.
+Run it with Python 3.12, as the image has.
 """
 
 import fnmatch
+import json
 import os
 import re
 import runpy
@@ -21,7 +22,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
-VENDOR_VERSIONS = {"torch": "2.13.0a0+vendor", "triton": "3.7.0+vendor"}
+VENDOR_VERSIONS = {"torch": "2.11.0a0+vendor", "triton": "3.6.0+vendor"}
 FROM_THE_INDEX = ("transformer-engine==2.16.0", "numpy==1.26.4")
 
 
@@ -33,6 +34,9 @@ def main() -> None:
         os.environ |= {"PATH": f"{image}/venv/bin:{os.environ['PATH']}", "PIP_QUIET": "2"}
         site = make_base(image / "venv")
         before = packages_in(site)
+        check_a_plain_install_keeps_torch(image)
+        (image / "vendor.txt").write_text("pydantic==1.10.0")  # as NVIDIA's images pin theirs
+        os.environ["PIP_CONSTRAINT"] = str(image / "vendor.txt")
         workdir = run_dockerfile(image)
         after = packages_in(site)
 
@@ -45,6 +49,13 @@ def main() -> None:
 
         shell("moe-plugin train tiny training.steps=2", workdir)
         print(f"The image keeps {len(before)} packages, adds {len(added)}, and trains.")
+
+
+def check_a_plain_install_keeps_torch(image: Path) -> None:
+    shell(f"python3 -m pip install --dry-run --report report.json {ROOT}", image)
+    planned = json.loads((image / "report.json").read_text())["install"]
+    if "torch" in [package["metadata"]["name"] for package in planned]:
+        sys.exit(f"`pip install .` would replace torch {VENDOR_VERSIONS['torch']}.")
 
 
 def make_base(folder: Path) -> Path:

@@ -15,13 +15,14 @@ EOF
 
 # The most telling first. A part ends at its own limit, or when the seconds for them all are spent.
 ALL_SECONDS=470
-ALL_PARTS=({test,bench}-cuda {test,bench}-triton {test,bench}-fp8 train sanitize-cuda test-te {test,bench}-torch)
+ALL_PARTS=(bench-layer {test,bench}-fp8 self-check train bench-launches {bench,test}-cuda)
+ALL_PARTS+=({test,bench}-triton sanitize-cuda test-te {test,bench}-torch)
 declare -A LIMITS=(
-  [test-cuda]=70 [bench-cuda]=45 [test-triton]=100 [bench-triton]=50
-  [test-fp8]=90 [bench-fp8]=60
-  [train]=90 [sanitize-cuda]=80 [test-te]=35 [test-torch]=25 [bench-torch]=20
+  [bench-layer]=80 [test-fp8]=90 [bench-fp8]=60 [self-check]=60 [train]=90 [bench-launches]=30
+  [bench-cuda]=70 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
+  [sanitize-cuda]=80 [test-te]=35 [test-torch]=25 [bench-torch]=20
 )
-LAYER_TESTS=(tests/backends/test_{conformance,gpu}.py tests/layer/test_graphs.py)
+LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_real_sizes}.py tests/layer/test_graphs.py)
 SANITIZED='ragged_edges and per_expert or test_counts or cannot_check or test_main_grad and add'
 
 out=gpu-check limit='' rehearse='' parts=()
@@ -42,13 +43,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 [[ -n ${PYTHON:-} || ! -x .venv/bin/python ]] || PYTHON=$PWD/.venv/bin/python
 PYTHON=${PYTHON:-python3}
 source scripts/environment.sh
-export MOE_PLUGIN_SELF_CHECK=0 # the parts check more, and `train` turns it back on
+export MOE_PLUGIN_SELF_CHECK=0 # the parts check more, and two of them turn it back on
 
 if [[ $rehearse ]]; then
   export CUDA_VISIBLE_DEVICES='' TRITON_INTERPRET=1
   device='none (a rehearsal on the CPU)'
-  tests=(-k) sliver=' and (probs_dtype and float64 or half_precision)'
-  bench=(--shape tiny --repeats 1) fp8_shapes=() sanitizer=()
+  workers=0 sliver=' and (probs_dtype and float64 or half_precision)' sanitizer=()
 else
   unset TRITON_INTERPRET
   probe='import torch; gpu = torch.cuda.get_device_properties(0)
@@ -59,8 +59,7 @@ print(*(not torch.version.hip and gpu.major in majors for majors in ((8, 9), (9,
   fi
   # Compiling takes most of the tests' time, so they spread over the cores.
   workers=$(($(nproc) < 12 ? $(nproc) : 12))
-  tests=(--numprocesses "$workers" -k) sliver='' bench=(--shape fine-grained gpt-oss --repeats 5)
-  fp8_shapes=(--shape deepseek-v3 2048x768x16x{4096,32768,131072})
+  sliver=''
   # With no caching allocator, every tensor has bounds of its own.
   sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1)
   sanitizer+=(--report-api-errors no) # cuda-bindings probes for functions that a driver may lack
@@ -75,29 +74,55 @@ why_skipped() {
   [[ $1 != sanitize-* ]] || command -v compute-sanitizer >/dev/null || echo "no compute-sanitizer"
 }
 
+# These two set `command`.
+pytest_of() { # which tests, and their files
+  command=(pytest -v --numprocesses "$workers" -m '' "${@:2}" -k "$1")
+}
+
+bench_of() { # the part, its shapes, and further options
+  local sizes=(--repeats 5 --shape)
+  read -ra shapes <<<"$2"
+  [[ ! $rehearse ]] || sizes=(--repeats 1 --shape) shapes=(tiny)
+  command=(moe_plugin bench "${sizes[@]}" "${shapes[@]}" "${@:3}" --output "$out/$1.json")
+}
+
 run_part() {
-  local name=${1#*-} wrapper=() command
-  local chosen=$name peers=(--peer loop grouped_mm)
-  [[ $name != torch ]] || chosen='not triton and not cuda' # "torch" is in nearly every test's dtype
+  local name=${1#*-} wrapper=() command shapes
   # The emulator lives in the tests, so on a CPU the benchmark has only a stubbed driver for cuda.
-  [[ ! $rehearse || $name != cuda ]] || peers=(--peer loop --mode host)
+  local ceilings=(--peer gemms dense grouped_mm sequential) stubbed=()
+  [[ $rehearse ]] && ceilings=(--peer loop) stubbed=(--mode host)
   case $1 in
-    test-te) command=(pytest -v tests/te/test_{conformance,layer,fp8}.py "${tests[@]}" test) ;;
-    test-fp8) command=(pytest -v tests/fp8/test_{quantisers,layer}.py)
-      command+=("${tests[@]}" "${sliver:+other_dtypes and }not transformer_engine") ;;
-    bench-fp8) command=(moe_plugin bench --fp8 blockwise --backend auto "${bench[@]}" "${fp8_shapes[@]}")
-      command+=(--peer --output "$out/$1.json") ;;
-    test-*) command=(pytest -v "${LAYER_TESTS[@]}" "${tests[@]}" "$chosen$sliver") ;;
-    bench-*) command=(moe_plugin bench --backend "$name" "${bench[@]}" "${peers[@]}")
-      command+=(--output "$out/$1.json") ;;
+    bench-layer) bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto ;;
+    bench-fp8) bench_of "$1" "deepseek-v3 $(echo 2048x768x16x{4096,32768,131072})" \
+      --fp8 blockwise --backend auto --peer ;;
+    bench-launches) bench_of "$1" 'qwen3-30b-ep16 small-batch' --backend triton \
+      --peer triton_dispatch "${stubbed[@]}" ;;
+    bench-cuda) bench_of "$1" 'fine-grained deepseek-v3 gpt-oss qwen3-235b qwen3-30b-ep16' \
+      --backend cuda "${ceilings[@]}" "${stubbed[@]}" ;;
+    bench-*) bench_of "$1" 'fine-grained gpt-oss' --backend "$name" --peer loop grouped_mm ;;
+    self-check) pytest_of "this_gpu_passes${sliver:+ or a_pass_is_cached}" \
+      tests/backends/gpu/test_self_check.py ;;
+    train) pytest_of "test$sliver" tests/training/test_on_device.py ;;
+    test-te) pytest_of test tests/backends/te/test_{conformance,layer,fp8}.py ;;
+    test-fp8) pytest_of "${sliver:+other_dtypes and }not transformer_engine" tests/backends/fp8 ;;
+    # "torch" is in nearly every test's dtype.
+    test-torch) pytest_of "not triton and not cuda$sliver" "${LAYER_TESTS[@]}" ;;
+    test-*) pytest_of "$name$sliver" "${LAYER_TESTS[@]}" ;;
     sanitize-*) wrapper=("${sanitizer[@]}")
-      command=(pytest -v "${LAYER_TESTS[0]}" -k "cuda${sliver:- and ($SANITIZED)}") ;;
-    train) command=(pytest -v tests/training/test_on_device.py "${tests[@]}" "test$sliver") ;;
+      workers=0 pytest_of "cuda${sliver:- and ($SANITIZED)}" "${LAYER_TESTS[0]}" ;;
   esac
   local left=$((ALL_SECONDS - SECONDS))
   local seconds=${limit:-$((LIMITS[$1] < left ? LIMITS[$1] : left))}
   ((seconds > 0)) || { echo "no time was left; run this part alone"; return 124; }
   timeout --kill-after 2 "$seconds" "${wrapper[@]}" "$PYTHON" -u -m "${command[@]}"
+}
+
+# A benchmark writes its own.
+write_json() {
+  local tests
+  tests=$(tail -n 1 "$out/$1.log" | grep -oE '[0-9]+ (passed|failed|skipped|errors?)' | paste -sd,)
+  printf '{"part": "%s", "device": "%s", "verdict": "%s", "tests": "%s", "seconds": %d}\n' \
+    "$1" "$device" "$2" "${tests//,/, }" "$3" >"$out/$1.json"
 }
 
 failed=0
@@ -115,9 +140,11 @@ for part in "${parts[@]}"; do
     124 | 137) verdict='TIMED OUT' failed=1 ;;
     *) verdict=FAILED failed=1 ;;
   esac
-  [[ $part == bench-* ]] && lines=25 || lines=1
+  lines=25
+  [[ $part == bench-* ]] || { lines=1; write_json "$part" "$verdict" $((SECONDS - started)); }
   printf '%-13s %s in %d s\n' "$part" "$verdict" $((SECONDS - started)) | tee -a "$out/summary.txt"
   tail -n $lines "$out/$part.log" | sed 's/^/    /' | tee -a "$out/summary.txt"
+  (cd "$out" && tar -czf all.tar.gz --exclude all.tar.gz -- *) # one file to carry home
 done
-echo "Logs and results are in $out"
+echo "Logs and results are in $out. To publish: cp $out/*.json docs/results/ && scripts/publish_results.py"
 exit $failed

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Runs what CI leaves out: the exhaustive cases, and other releases of what the plugin builds on.
+set -euo pipefail
+
+ALL_PARTS=(cases te triton megatron tokenizers)
+for part in "$@"; do
+  if [[ " ${ALL_PARTS[*]} " != *" $part "* ]]; then
+    echo "usage: scripts/sweep.sh [PART ...], with any of: ${ALL_PARTS[*]} (default: all)" >&2
+    exit 2
+  fi
+done
+[[ $# -gt 0 ]] || set -- "${ALL_PARTS[@]}"
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source scripts/environment.sh
+source .ci/environments.sh
+install_current
+
+# Runs tests with one release of a package ahead of the current environment's.
+test_with() {
+  local package=$1 version=$2 folder
+  shift 2
+  echo "== $package $version"
+  folder=$(install_aside "$current" "$package-$version" --no-deps "$package==$version") &&
+    PYTHONPATH=$folder "$current" -c \
+      "from importlib.metadata import version; assert version('$package') == '$version'" &&
+    PYTHON=$current PYTHONPATH=$folder test_quietly "$@"
+}
+
+failed=()
+for part in "$@"; do
+  case $part in
+    cases) test_current -m exhaustive --ignore tests/backends/te || failed+=(cases) ;;
+    te)
+      install_te_releases 2.13.0 2.15.0 2.16.0
+      test_current -m '' tests/backends/te/test_releases.py || failed+=(te)
+      ;;
+    triton)
+      for version in 3.8.0 3.9.0; do
+        test_with triton $version tests/backends/triton/test_dispatch.py || failed+=("triton-$version")
+      done
+      ;;
+    megatron)
+      for version in 0.17.1 0.18.2 0.19.2 0.20.1; do
+        test_with megatron-core $version tests/megatron tests/training \
+          -m 'smoke and not exhaustive and not slow' || failed+=("megatron-$version")
+      done
+      ;;
+    tokenizers) test_with tokenizers 0.22.2 tests/cli/test_prepare.py || failed+=(tokenizers) ;;
+  esac
+done
+[[ ${#failed[@]} -eq 0 ]] || { echo "Failed: ${failed[*]}" >&2; exit 1; }
