@@ -1,6 +1,6 @@
 """The layer's computation as a function of tensors, whoever owns the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moe_plugin.backends.engine import Engine, Wanted
 from moe_plugin.backends.interface import Weights
-from moe_plugin.functional.gradients import DelayedWgrad, Gradients, Route
+from moe_plugin.functional.delay import Delay, DelayedWgrad
+from moe_plugin.functional.gradients import Gradients, Route
 from moe_plugin.functional.inputs import check_weights, checked_counts, checked_rows
-
-Delay = Callable[[DelayedWgrad], None]
+from moe_plugin.functional.observed import Observed, is_counting_flops
 
 
 def grouped_mlp(
@@ -22,17 +22,13 @@ def grouped_mlp(
     weights: Weights,
     delay: Delay | None = None,
 ) -> Tensor:
-    """Run each expert on its rows. With `delay`, backward hands it the wgrads, still to run."""
+    """Run each expert on its rows. With a `delay`, backward may hand it the wgrads to run later."""
     check_weights(engine.problem, weights)
     x, probs = checked_rows(engine.problem, x, probs)
     counts = checked_counts(tokens_per_expert, engine.problem.num_experts, x.shape[0])
-    if x.is_meta:
-        return torch.empty_like(x)
-    tracked, wanted = weights.flat(), wanted_for(weights, x.requires_grad)
-    if delay is not None:
-        # One stand-in keeps the call in the graph, and the parameters' hooks out of it.
-        tracked = (torch.empty((), device="cpu", requires_grad=wanted.fc1 or wanted.fc2),)
-    return _GroupedMLP.apply((engine, weights, wanted, delay), counts, x, probs, *tracked)
+    runner = Observed(engine) if x.is_meta or is_counting_flops() else engine
+    call = runner, weights, wanted_for(weights, x.requires_grad), delay
+    return _GroupedMLP.apply(call, counts, x, probs, *(delay.tracked if delay else weights.flat()))
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
@@ -61,21 +57,24 @@ class _GroupedMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        engine, weights, wanted, delay = ctx.call
+        engine, weights, _, delay = ctx.call
         _check_backward(weights, ctx.versions)
         nodes = [node for node, _ in ctx.next_functions[-len(ctx.tracked) :]]
         routes = [*map(Route.in_this_pass, ctx.tracked, nodes)]
         arguments = ctx.memo, dy.contiguous(), ctx.saved_tensors
-
-        grads: list[Tensor | None] = [None]
-        if delay is None:
+        if delay is not None:
+            routes = delay.routes(routes)
+        grads: list[Tensor | None] = [None] * len(ctx.tracked)
+        if delay is not None and delay.may_wait and Route.CALLER not in routes:
+            dx, dp, wgrad = engine.backward(*arguments, None)
+            if any(asked := [route is not Route.NOWHERE for route in routes]):
+                delay.put(DelayedWgrad(wgrad, weights, asked))
+        else:
             gradients = Gradients(weights, routes)
             dx, dp, _ = engine.backward(*arguments, gradients.destinations)
             grads = gradients.finish()
-        else:
-            dx, dp, wgrad = engine.backward(*arguments, None)
-            if routes != [Route.NOWHERE]:
-                delay(DelayedWgrad(wgrad, weights, wanted))
+            if delay is not None and any(route is not Route.NOWHERE for route in routes):
+                delay.put(None)
         needs_dx, needs_dp = ctx.needs_input_grad[2:4]
         return None, None, dx if needs_dx else None, dp if needs_dp else None, *grads
 

@@ -5,13 +5,12 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moe_plugin.backends.engine import PendingWgrad, Wanted
 from moe_plugin.backends.interface import Destination, ExpertTensors, Weights, whole_tensors
 
 
@@ -19,6 +18,7 @@ class Route(enum.Enum):
     NOWHERE = enum.auto()
     AUTOGRAD = enum.auto()
     MAIN_GRAD = enum.auto()
+    CALLER = enum.auto()  # through autograd, as what `torch.autograd.grad` returns
 
     @classmethod
     def of(cls, parameter: Tensor) -> "Route":
@@ -36,7 +36,7 @@ class Route(enum.Enum):
         try:
             wanted = node is not None and torch._C._will_engine_execute_node(node)
         except RuntimeError:  # how it answers for a leaf that `torch.autograd.grad` is to return
-            return cls.AUTOGRAD
+            return cls.CALLER
         return cls.of(parameter) if wanted else cls.NOWHERE
 
 
@@ -90,50 +90,9 @@ class Sink:
                 if buffer is not None:
                     main_grad = _main_grad(parameter)
                     (main_grad.copy_ if _overwrites(parameter) else main_grad.add_)(buffer)
-                if hasattr(parameter, "grad_added_to_main_grad"):
+                if is_under_megatron_ddp(parameter):
                     _report_to_megatron_ddp(parameter)
-            yield buffer if route is Route.AUTOGRAD else None
-
-
-class DelayedWgrad(NamedTuple):
-    """Its parameters were left out of the graph, so their hooks fire only once it has run."""
-
-    pending: PendingWgrad
-    weights: Weights
-    wanted: Wanted
-
-    def run(self) -> None:
-        routes = [
-            Route.of(parameter) if trained else Route.NOWHERE
-            for projection, trained in zip(self.weights, self.wanted[-2:], strict=True)
-            for parameter in projection.flat()
-        ]
-        with torch.no_grad():
-            grads = self._computed(Gradients(self.weights, routes))
-        with torch.enable_grad():
-            root = _Deliver.apply(grads, *self.weights.flat())
-        if root.requires_grad:
-            root.backward(root.detach())
-
-    def _computed(self, gradients: Gradients) -> list[Tensor | None]:
-        self.pending.run(gradients.destinations)
-        return gradients.finish()
-
-
-class _Deliver(torch.autograd.Function):
-    """Hands finished gradients to autograd."""
-
-    @staticmethod
-    def forward(ctx: Any, grads: list[Tensor | None], *parameters: Tensor) -> Tensor:
-        ctx.grads = grads
-        return parameters[0].new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        # With no other reference left, autograd adopts each gradient instead of copying it.
-        grads = tuple(ctx.grads)
-        ctx.grads.clear()
-        return None, *grads
+            yield buffer if route in (Route.AUTOGRAD, Route.CALLER) else None
 
 
 def place_of_gradient(parameter: Tensor) -> tuple[Any, ...]:
@@ -167,6 +126,10 @@ def _overwrites(parameter: Tensor) -> bool:
 
 # For each parameter that has our hook before that one, the stream of its last wgrad.
 _wgrad_streams = WeakIdKeyDictionary()
+
+
+def is_under_megatron_ddp(parameter: Tensor) -> bool:
+    return hasattr(parameter, "grad_added_to_main_grad")
 
 
 def _report_to_megatron_ddp(parameter: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_plugin.backends.interface import Problem, Weights, whole_tensors
 
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's kernels take them
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -51,7 +52,9 @@ def checked_counts(counts: Tensor | Sequence[int], num_experts: int, num_rows: i
             raise TypeError(
                 f"tokens_per_expert={counts!r} is not valid; pass a tensor or a list of integers."
             ) from error
-    if counts.dtype not in _INTEGER_DTYPES:
+    if counts.dtype in _WIDE_UNSIGNED:
+        counts = counts.long()
+    elif counts.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"tokens_per_expert is {counts.dtype}; pass integers, such as torch.int64.")
     if counts.shape != (num_experts,):
         raise ValueError(

@@ -1,6 +1,7 @@
 """The parameters of one projection, in either layout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ class GroupedLinear(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    sharded = False  # whether FSDP swaps the parameters in and out
 
     def __init__(
         self,
@@ -72,6 +74,21 @@ class GroupedLinear(nn.Module):
         for tensors in self.projection():
             for tensor in () if tensors is None else tensors:
                 tensor.uniform_(-bound, bound)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "device_mesh"):  # a DTensor, which FSDP hides again before each forward
+            self.sharded = True
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Takes the other layout's keys too, if they are all there."""
+        for kind in ("weight", "bias"):
+            whole, each = prefix + kind, [f"{prefix}{kind}{e}" for e in range(self.num_experts)]
+            if self.stacked and whole not in state and all(key in state for key in each):
+                state[whole] = torch.stack([state.pop(key) for key in each])
+            elif not self.stacked and len(state.get(whole, ())) == len(each):
+                state.update(zip(each, state.pop(whole), strict=True))
+        super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
         return (

@@ -13,6 +13,7 @@ from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.backends.interface import Activation, Problem, Weights
 from moe_plugin.errors import require_choice, require_positive_int
 from moe_plugin.functional import grouped_mlp
+from moe_plugin.functional.delay import Delay
 from moe_plugin.functional.inputs import compute_dtype
 from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear
 from moe_plugin.layer.wgrad_queue import WgradQueue
@@ -119,7 +120,11 @@ class GroupedMLP(nn.Module):
         engine = self._engine_for(weights.flat()[0])
         if engine is not self._engine:
             self._engine = engine
-        delay = None if self._queue is None else self._queue.put
+        delay = None
+        if self._queue is not None:
+            delay = Delay(
+                weights, self._queue.put, self.linear_fc1.sharded or self.linear_fc2.sharded
+            )
         return grouped_mlp(self._graphs or engine, x, tokens_per_expert, probs, weights, delay)
 
     def need_backward_dw(self) -> bool:
@@ -133,6 +138,15 @@ class GroupedMLP(nn.Module):
         """
         if self._queue is not None and (self._queue or self.need_backward_dw()):
             self._queue.run_oldest()
+
+    def discard_wgrads(self) -> None:
+        """Drop the gradients that wait for `backward_dw()`, as for a batch that is skipped."""
+        if self._queue is not None:
+            self._queue.discard()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.discard_wgrads()
+        super().zero_grad(set_to_none)
 
     @property
     def backend_name(self) -> str:

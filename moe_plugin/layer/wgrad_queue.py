@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from moe_plugin.functional.gradients import DelayedWgrad, Route, stream_of
+from moe_plugin.functional.delay import DelayedWgrad
+from moe_plugin.functional.gradients import Route, stream_of
 
 
 class _Waiting(NamedTuple):
@@ -20,6 +21,7 @@ class _Waiting(NamedTuple):
 class WgradQueue:
     def __init__(self) -> None:
         self._waiting: deque[_Waiting] = deque()
+        self._spare_calls = 0  # for passes whose wgrads ran in backward, or were discarded
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -28,7 +30,10 @@ class WgradQueue:
         # Like `.grad`, gradients still to come stay behind when a module is copied or pickled.
         return WgradQueue, ()
 
-    def put(self, wgrad: DelayedWgrad) -> None:
+    def put(self, wgrad: DelayedWgrad | None) -> None:
+        if wgrad is None:
+            self._spare_calls += 1
+            return
         _watched_queues().add(self)
         operands = wgrad.pending.operands()
         stream, versions = stream_of(operands[0]), [(each, each._version) for each in operands]
@@ -36,11 +41,18 @@ class WgradQueue:
             _Waiting(wgrad, versions, None if stream is None else stream.record_event())
         )
 
+    def discard(self) -> None:
+        self._spare_calls += len(self._waiting)
+        self._waiting.clear()
+
     def run_oldest(self) -> None:
+        if not self._waiting and self._spare_calls:
+            self._spare_calls -= 1
+            return
         if not self._waiting:
             raise RuntimeError(
                 "backward_dw() has no weight gradients to compute; "
-                "call it once after each backward pass through the layer."
+                "with delay_wgrad, call it once after each backward pass through the layer."
             )
         wgrad, versions, ready = self._waiting[0]
         for operand, version in versions:
@@ -52,7 +64,7 @@ class WgradQueue:
             for operand, _ in versions:
                 if operand.device == stream.device:
                     operand.record_stream(stream)
-        wgrad.run()
+        wgrad.run(is_last=not self._waiting)
 
     def check_nothing_waits_for(self, optimizer: Optimizer) -> None:
         if not self._waiting:
@@ -63,7 +75,8 @@ class WgradQueue:
         if any(p in owned or Route.of(p) is Route.MAIN_GRAD for p in parameters):
             raise RuntimeError(
                 f"The optimizer would step without the experts' gradients from {len(self)} "
-                "backward pass(es); call backward_dw() once for each, or turn delay_wgrad off."
+                "backward pass(es); call backward_dw() once for each, call discard_wgrads() after "
+                "a batch that you skip, or turn delay_wgrad off."
             )
 
 
@@ -86,5 +99,5 @@ def _check_intact(operand: Tensor, version: int) -> None:
         raise RuntimeError(
             f"A {tuple(operand.shape)} tensor that backward_dw() needs (the layer's input, its "
             f"probs or its output gradient) was {'freed' if freed else 'modified in place'} after "
-            "backward. Call backward_dw() first, or give the layer a copy."
+            "backward. Call backward_dw() first, give the layer a copy, or turn delay_wgrad off."
         )

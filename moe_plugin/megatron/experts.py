@@ -15,6 +15,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.megatron import precision, settings
 from moe_plugin.megatron.adoption import when_adopted
+from moe_plugin.megatron.compat.refit import explain_stacked_refits
 from moe_plugin.megatron.dispatch_overlap import run_wgrad_beside_dispatch
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
 from moe_plugin.megatron.sharding import Offsets, Shard, extra_state
@@ -73,6 +74,8 @@ class FusedExperts(GroupedMLP):
             axis = shard.axis + shard.stacked
             set_tensor_model_parallel_attributes(shard.parameter, True, axis, shard.halves)
 
+        if layout == "stacked":
+            explain_stacked_refits()
         self.register_load_state_dict_pre_hook(_drop_extra_state)
         changes_to_layer: list[Callable[[Any], None]] = []
         if delay_wgrad and not settings.megatron_runs_wgrad(config):

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import distributed
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin.layer import wgrad_queue
@@ -16,6 +16,7 @@ from tests.support.cases import (
     main_grads,
     make_batch,
     make_layer,
+    stacked,
 )
 
 pytestmark = pytest.mark.smoke
@@ -176,20 +177,57 @@ def test_a_copy_starts_with_nothing_waiting(layer, batch):
         copy.deepcopy(layer).backward_dw()
 
 
-def test_torch_ddp_reduces_the_delayed_gradients(layer, batch):
-    def doubling_all_reduce(_, bucket):
-        future = torch.futures.Future()
-        future.set_result(bucket.buffer() * 2)
-        return future
+@pytest.mark.parametrize("with_x", [False, True])
+def test_backward_with_the_parameters_among_its_inputs(layer, batch, with_x):
+    asked = [*layer.linear_fc1.parameters()]
+    batch.forward(layer).backward(batch.dy, inputs=[*asked, *[batch.x] * with_x])
+    layer.backward_dw()
+    assert all(parameter.grad is None for parameter in layer.linear_fc2.parameters())
+    found = stacked(layer, lambda p: p.detach() if p.grad is None else p.grad)
+    wanted = expected_parameter_grads(layer, batch)
+    assert_matches(
+        {n: found[n] for n in found if "1" in n}, {n: wanted[n] for n in found if "1" in n}
+    )
 
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(layer)
-        wrapped.register_comm_hook(None, doubling_all_reduce)
-        for _ in range(2):
-            layer.zero_grad()
-            batch.step(wrapped)
-            layer.backward_dw()
-    finally:
-        distributed.destroy_process_group()
+
+def test_autograd_grad_returns_the_parameters_gradients(layer, batch):
+    returned = torch.autograd.grad(batch.forward(layer), [*layer.parameters()], batch.dy)
+    layer.backward_dw()
+    by_parameter = dict(zip(layer.parameters(), returned, strict=True))
+    assert_matches(stacked(layer, by_parameter.get), expected_parameter_grads(layer, batch))
+    assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("skip", ["discard_wgrads", "zero_grad"])
+def test_a_batch_that_is_skipped_leaves_nothing_waiting(layer, batch, skip):
+    spoilt = make_batch(layer, [1, 1, 1, 1])
+    spoilt.dy.fill_(torch.nan)
+    spoilt.step(layer)
+    getattr(layer, skip)()
+    batch.step(layer)
+    layer.backward_dw()
+    assert_matches(grads(layer), expected_parameter_grads(layer, batch))
+    torch.optim.SGD(layer.parameters()).step()
+
+
+def test_a_hook_that_changes_the_gradient_gets_a_real_one(layer, batch):
+    for parameter in layer.parameters():
+        parameter.register_hook(lambda grad: 2 * grad)
+    batch.step(layer)
+    layer.backward_dw()
     assert_matches(grads(layer), expected_parameter_grads(layer, batch, batch))
+
+
+@pytest.mark.filterwarnings("ignore:delay_wgrad")
+def test_a_cached_parametrization_that_is_used_twice():
+    def gradient(delay):
+        layer = make_layer("torch", delay_wgrad=delay)
+        parametrize.register_parametrization(layer.linear_fc1, "weight", torch.nn.Tanh())
+        batch = make_batch(layer, [5, 0, 9, 3])
+        with parametrize.cached():
+            (batch.forward(layer) + batch.forward(layer)).backward(batch.dy)
+        layer.backward_dw()
+        layer.backward_dw()
+        return layer.linear_fc1.parametrizations.weight.original.grad
+
+    torch.testing.assert_close(gradient(True), gradient(False))

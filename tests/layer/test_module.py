@@ -5,11 +5,13 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_plugin import GroupedMLP
 from tests.support.cases import (
@@ -136,7 +138,9 @@ def test_strided_inputs_a_broadcast_gradient_and_an_output_modified_in_place(lay
     assert_matches({"x": batch.x.grad, "probs": batch.probs.grad, **grads(layer)}, wanted)
 
 
-@pytest.mark.parametrize("convert", [list, tuple, torch.IntTensor, torch.ByteTensor])
+@pytest.mark.parametrize(
+    "convert", [list, tuple, torch.IntTensor, torch.ByteTensor, np.uint32, np.uint64]
+)
 def test_counts_of_any_integer_kind(layer, batch, convert):
     assert torch.equal(layer(batch.x, convert(COUNTS), batch.probs), batch.forward(layer))
 
@@ -232,6 +236,39 @@ def test_built_on_the_meta_device():
     layer.to_empty(device=DEVICE).reset_parameters()
     layer.oracle_options = {}
     check_step(layer, make_batch(layer, COUNTS))
+
+
+@pytest.mark.parametrize("delay", [False, True])
+def test_backward_on_the_meta_device(delay):
+    with torch.device("meta"):
+        layer = GroupedMLP(4, 32, 24, bias=True, delay_wgrad=delay)
+        x, probs = torch.empty(17, 32, requires_grad=True), torch.empty(17, requires_grad=True)
+        layer(x, torch.tensor(COUNTS), probs).sum().backward()
+    layer.backward_dw()
+    assert all(t.grad.shape == t.shape and t.grad.is_meta for t in (x, probs, *layer.parameters()))
+
+
+@pytest.mark.parametrize(("dtype", "delay"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_a_flop_counter_sees_each_gemm_once(dtype, delay):
+    layer = make_layer("torch", dtype=dtype, delay_wgrad=delay)
+    batch, forward = make_batch(layer, COUNTS), 2 * 17 * 32 * 3 * 24
+    batch.counts = batch.counts.cpu()
+    with FlopCounterMode(display=False) as counter:
+        y = batch.forward(layer)
+        assert counter.get_total_flops() == forward
+        y.backward(batch.dy)
+        layer.backward_dw()
+    assert counter.get_total_flops() == 3 * forward
+    assert_matches(grads(layer), expected_parameter_grads(layer, batch), dtype)
+
+
+def test_a_state_dict_loads_into_the_other_layout(layer):
+    layout = "per_expert" if layer.linear_fc1.stacked else "stacked"
+    other = make_layer("torch", seed=1, layout=layout)
+    nn.Sequential(other).load_state_dict(nn.Sequential(layer).state_dict())
+    torch.testing.assert_close(stacked(other), stacked(layer), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"(?s)Unexpected key.*linear_fc1.weight"):
+        make_layer("torch", experts=3, layout=layout).load_state_dict(layer.state_dict())
 
 
 def test_hooks_on_both_linears_run_at_every_step(layer, batch):

@@ -117,6 +117,33 @@ def test_ddp_keeps_a_gradient_from_another_use_of_the_parameters():
     on_ranks(2, with_and_without_overlap_and_delay, "stacked", regularise=True)
 
 
+def reduce_with_every_wgrad_at_the_end():
+    """The docs' loop, with a number of micro-batches that changes, and a backward for `inputs`."""
+    with moe_layer({"delay_wgrad": True}) as layer:
+        experts = layer.experts
+        ddp = with_ddp(experts, layer.config, overlap_grad_reduce=True)
+        for count in (2, 3, 1):
+            each = [
+                [make_batch(experts, [3, 0, 5, n], seed=r) for n in range(count)] for r in (0, 1)
+            ]
+            ddp.zero_grad_buffer()
+            for batch in each[torch.distributed.get_rank()]:
+                batch.forward(ddp)[0].backward(batch.dy)
+            for _ in range(count):
+                experts.backward_dw()
+            ddp.finish_grad_sync()
+            wanted = expected_parameter_grads(experts, *each[0], *each[1])
+            assert_matches(main_grads(experts), {name: v / 2 for name, v in wanted.items()})
+        with pytest.warns(UserWarning, match=r"delay_wgrad: .*backward\(inputs=...\) cannot reach"):
+            batch.forward(ddp)[0].backward(batch.dy, inputs=[batch.x, *experts.parameters()])
+        with pytest.raises(RuntimeError, match="no weight gradients to compute; with delay_wgrad"):
+            experts.backward_dw()
+
+
+def test_ddp_reduces_after_the_last_wgrad_that_waits():
+    on_ranks(2, reduce_with_every_wgrad_at_the_end)
+
+
 @pytest.mark.parametrize("delay", [exhaustive(False), True])
 def test_ddp_reduces_after_a_replay(delay):
     on_ranks(2, reduce_under_ddp, "stacked", overlap=True, delay=delay, graphed=True)

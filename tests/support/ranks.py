@@ -27,7 +27,10 @@ class RankError(Exception):
 
 
 def on_ranks(size, function, /, *args, **kwargs):
-    """Call a module-level function on each of `size` new ranks, and return their results."""
+    """Call a module-level function on each of `size` new ranks, and return their results.
+
+    They are in Megatron's CPU mode, unless `cpu_mode=False`.
+    """
     return _run(size, function, args, kwargs, mortal=False)
 
 
@@ -91,7 +94,8 @@ def _rank(rank, size, store, pipe, function, args, kwargs, mortal):
         # 0.16 would spawn the manager of this queue, which takes longer than most tests.
         filesystem_async._results_queue = queue.SimpleQueue()
     try:
-        run_megatron_on_cpu()
+        if kwargs.pop("cpu_mode", True):
+            run_megatron_on_cpu()
         timeout = datetime.timedelta(seconds=_TIMEOUT)
         distributed.init_process_group("gloo", f"file://{store}", timeout, size, rank)
         pipe.send((None, function(*args, **kwargs)))

@@ -69,7 +69,8 @@ class Operations:
 
     def __call__(self, x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
         bias_scale = (probs,) if self.linears[1].biases else ()
-        return self._fuser(x, counts, probs, counts, *bias_scale)
+        # Not a call of the module: global hooks, such as a FLOP counter's, break its inner graph.
+        return self._fuser.forward(x, counts, probs, counts, *bias_scale)
 
 
 # By a layer's first weight, so that they go when it goes.

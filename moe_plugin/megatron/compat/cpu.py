@@ -55,6 +55,9 @@ def _redirect_devices() -> None:
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.pipeline_parallel import schedules
 
+    # `with torch.device(...)` lists the factories on its first use, and must find the real ones.
+    with _CPU:
+        torch.empty(0)
     rotary_pos_embedding.torch = schedules.torch = _TorchWithOneDevice()
     _replace(torch.cuda, current_device=lambda: _CPU, synchronize=lambda *_: None)
     _replace(torch, **{name: _cuda_means_cpu(getattr(torch, name)) for name in _FACTORIES})
@@ -90,6 +93,10 @@ class _Finished:
 
     def _done(self, *args: Any, **kwargs: Any) -> "_Finished":
         return self
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
 
     wait = wait_event = wait_stream = record = record_event = synchronize = _done
 

@@ -103,7 +103,7 @@ class TestWithCountsOnTheDevice:
 
     @pytest.mark.parametrize(
         ("fault", "reason"),
-        [(RuntimeError("built too early"), "RuntimeError: built too early"), (None, "dW1 differs")],
+        [(RuntimeError("built too early"), "RuntimeError: built too early"), (None, "dW2 differs")],
     )
     def test_the_self_check_finds_a_faulty_build(self, native, monkeypatch, caplog, fault, reason):
         def wgrad(*_):

@@ -21,6 +21,16 @@ def test_tensor_parallel_ranks_have_their_own_generators_as_on_gpus():
     assert first[1] == second[1]
 
 
+def devices_under_meta():
+    with torch.device("meta"):
+        made = torch.empty(1), torch.zeros(1), torch.arange(2), torch.tensor(1), torch.full((1,), 2)
+    return {tensor.device.type for tensor in made}
+
+
+def test_a_default_device_still_applies():
+    assert on_ranks(1, devices_under_meta) == [{"meta"}]
+
+
 def test_it_never_starts_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(RuntimeError, match="machines with no GPU"):
