@@ -2,7 +2,7 @@
 # Runs what CI leaves out: the exhaustive cases, and other releases of what the plugin builds on.
 set -euo pipefail
 
-ALL_PARTS=(cases te triton megatron tokenizers)
+ALL_PARTS=(cases te triton megatron transformers)
 for part in "$@"; do
   if [[ " ${ALL_PARTS[*]} " != *" $part "* ]]; then
     echo "usage: scripts/sweep.sh [PART ...], with any of: ${ALL_PARTS[*]} (default: all)" >&2
@@ -46,7 +46,12 @@ for part in "$@"; do
           -m 'smoke and not exhaustive and not slow' || failed+=("megatron-$version")
       done
       ;;
-    tokenizers) test_with tokenizers 0.22.2 tests/cli/test_prepare.py || failed+=(tokenizers) ;;
+    transformers)
+      echo "== transformers 4.57.6"
+      old=$(install_aside "$current" transformers-4 --no-deps transformers==4.57.6 \
+        tokenizers==0.22.2 huggingface-hub==0.36.0 requests urllib3 certifi charset-normalizer)
+      PYTHON=$current PYTHONPATH=$old test_quietly tests/cli/test_prepare.py || failed+=(transformers)
+      ;;
   esac
 done
 [[ ${#failed[@]} -eq 0 ]] || { echo "Failed: ${failed[*]}" >&2; exit 1; }

@@ -7,11 +7,10 @@ import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub.errors import EntryNotFoundError
 from megatron.core.datasets.indexed_dataset import IndexedDataset
+from transformers import AutoTokenizer
 
 from moe_plugin.cli import main
 from moe_plugin.training.data import token_files
@@ -23,6 +22,7 @@ END = 256
 DOCUMENTS = ["First.", "Zoë's 🙂\nsecond\u2028one ", "third"]
 LINES = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
 TEXT = "A line.\n\n  Zoë's 🙂\n"
+FAST = {"tokenizer_class": "PreTrainedTokenizerFast"}
 GOOD = b'{"text": "a"}\n\n'
 
 
@@ -126,6 +126,52 @@ def test_saved_truncation_padding_and_added_tokens_do_not_apply():
     assert prepared() == DOCUMENTS
 
 
+@pytest.mark.parametrize("source", ["bytes", "bytes/tokenizer.json"])
+@pytest.mark.parametrize(
+    ("file", "declared"),
+    [
+        ("tokenizer_config", {"added_tokens_decoder": {"257": {"content": "<think>"}}}),
+        ("tokenizer_config", {"additional_special_tokens": ["<think>"]}),
+        ("special_tokens_map", {"bos_token": "<think>"}),
+        ("added_tokens", {"<think>": 257}),
+    ],
+    ids=str,
+)
+def test_a_token_that_is_declared_beside_the_tokenizer_is_one_id(source, file, declared):
+    Path("bytes/tokenizer_config.json").write_text(json.dumps(FAST))
+    extra = FAST if file == "tokenizer_config" else {}
+    Path(f"bytes/{file}.json").write_text(json.dumps(declared | extra))
+    tokenizer = DocumentTokenizer(source)
+    assert tokenizer.encode(["a<think>b"]) == [[97, 257, 98, END]]
+    assert tokenizer.vocab_size == 258
+
+
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("part.parquet", LFS, "is a Git LFS pointer"),
+        ("part.txt", LFS.replace("\n", "\r\n"), "is a Git LFS pointer"),
+        ("part.gz", "<!DOCTYPE html>\n<title>404</title>", "is a web page"),
+        ("part.txt", '<?xml version="1.0"?>\n<Error>AccessDenied', "is a web page"),
+        ("part.txt.gz", "Rate limit exceeded", "is not gzipped"),
+        ("part.CSV", "id,text\n1,First.\n", "is a .csv file"),
+        ("part.tsv.gz", gzip.compress(b"id\ttext\n", mtime=0), "is a .tsv file"),
+        ("part.parquet", b"PAR1\x15\x04\xff\x00", "is a .parquet file"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_file_is_what_its_name_says_or_is_refused(name, content, message, capsys):
+    assert_refused(prepare(content, name=name), capsys, f"{name} {message}")
+
+
+def test_a_web_page_that_is_named_as_one_is_text():
+    assert prepare("<html>Hello</html>", name="page.html") == 0
+    assert prepared() == ["<html>Hello</html>"]
+
+
 def test_saved_dropout_does_not_apply():
     vocabulary = {"a": 0, "aa": 1, "</s>": 2}
     save_tokenizer((), model={"type": "BPE", "vocab": vocabulary, "merges": ["a a"], "dropout": 1})
@@ -145,13 +191,13 @@ def test_the_dtype_holds_every_id(unused, dtype):
     [
         (None, (), END),
         ("<stop>", (), END + 1),
-        ({"content": "<stop>"}, (), END + 1),
+        ({"__type": "AddedToken", "content": "<stop>"}, (), END + 1),
         ("<stop>", ("--end-token", "<halt>"), END + 2),
     ],
 )
 def test_the_end_token(stated, flags, end):
     save_tokenizer(("</s>", "<stop>", "<halt>"))
-    Path("bytes/tokenizer_config.json").write_text(json.dumps({"eos_token": stated}))
+    Path("bytes/tokenizer_config.json").write_text(json.dumps(FAST | {"eos_token": stated}))
     assert prepare(LINES, *flags) == 0
     assert prepared(end) == DOCUMENTS
 
@@ -163,12 +209,15 @@ def test_an_unclear_end_token_is_not_guessed(specials, capsys):
 
 
 def test_a_tokenizer_by_name(monkeypatch, capsys):
-    def download(model, name):
-        if (model, name) != ("someone/bytes", "tokenizer.json"):
-            raise EntryNotFoundError("404 Client Error.\n\nAnd much more.")
-        return f"bytes/{name}"
+    load = AutoTokenizer.from_pretrained
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    def from_the_hub(name, **options):
+        if name != "someone/bytes":
+            raise OSError("404 Client Error.\n\nAnd much more.")
+        return load("bytes", **options)
+
+    Path("bytes/tokenizer_config.json").write_text(json.dumps(FAST))
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", from_the_hub)
     status = prepare(LINES, "--tokenizer", "someone/bites")
     assert_refused(status, capsys, "someone/bites cannot be loaded (404 Client Error)")
     assert prepare(LINES, "--tokenizer", "someone/bytes") == 0

@@ -4,6 +4,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,12 @@ TEXT_DOCUMENT_CHARS = 2**16
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Formats that would pass for text, or fail with no word of what they are.
+_OTHER_FORMAT = re.compile(
+    r".*\.(csv|tsv|parquet|arrow|feather|xlsx|docx|pdf|zstd?|zip|bz2|xz|7z|tar|tgz|bin|idx)"
+)
+_LFS_POINTER = re.compile(r"version https://(git-lfs|hawser)\.github\.com/spec/v1\n")
+_WEB_PAGE = re.compile(r"\s*(<!doctype html|<html|<\?xml[^>]*>\s*<Error>)", re.IGNORECASE)
 _BOM = "\ufeff"
 
 
@@ -45,20 +52,39 @@ def _read_file(path: Path, field: str) -> Iterator[tuple[str, int]]:
             unpacked = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
             # Bytes that are not UTF-8 come through as surrogates, so that their line can be named.
             with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape") as text:
-                records = _is_json_lines(path, text)
+                start = text.read(1024)
+                text.seek(0)
+                _check_kind(path, start, is_gzipped=unpacked is not file)
+                records = _is_json_lines(path, start)
                 for document in _records(path, text, field) if records else _passages(path, text):
                     yield document, file.tell()
     except (OSError, EOFError, zlib.error) as error:
         raise SettingError(f"{path} cannot be read: {error}.") from error
 
 
-def _is_json_lines(path: Path, text: io.TextIOWrapper) -> bool:
+def _check_kind(path: Path, start: str, is_gzipped: bool) -> None:
+    name = path.name.lower()
+    inner = name.removesuffix(".gz")
+    if _LFS_POINTER.match(start):
+        raise SettingError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
+    if _WEB_PAGE.match(start) and not inner.endswith((".html", ".htm", ".xml")):
+        raise SettingError(
+            f"{path} is a web page, as a failed download leaves; fetch it again or, to train on "
+            "it, name it .html."
+        )
+    if name != inner and start and not is_gzipped:
+        raise SettingError(f"{path} is not gzipped; fetch it again, or take .gz off its name.")
+    if _OTHER_FORMAT.fullmatch(inner):
+        raise SettingError(
+            f"{path} is a {Path(inner).suffix} file, which `prepare` does not read; convert it to "
+            "JSON Lines or text, plain or gzipped."
+        )
+
+
+def _is_json_lines(path: Path, start: str) -> bool:
     """By its name or, lest JSON be learnt as text, by how it starts."""
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
-        return True
-    start = text.read(1024)
-    text.seek(0)
-    return "".join(start.split()).startswith('{"')
+    named = path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+    return named or "".join(start.split()).startswith('{"')
 
 
 def _passages(path: Path, text: io.TextIOWrapper) -> Iterator[str]:

@@ -1,13 +1,10 @@
 """A Hugging Face tokenizer, from a file, a folder or the Hub, set to encode whole documents."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-import tokenizers
-from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from moe_plugin.errors import SettingError
 
@@ -17,10 +14,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 class DocumentTokenizer:
     def __init__(self, source: str, end_token: str | None = None) -> None:
         try:
-            file, settings_file = _find_files(source)
-            self._encoder = _encoder(_read_json(file))
-            if end_token is None and settings_file:
-                end_token = _stated_end_token(_read_json(settings_file))
+            self._encoder = _load(source)
         except Exception as error:  # `tokenizers` raises Exception itself
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise SettingError(
@@ -29,6 +23,7 @@ class DocumentTokenizer:
             ) from error
 
         vocabulary: dict[str, int] = self._encoder.get_vocab()
+        end_token = self._encoder.eos_token if end_token is None else end_token
         self.end_token = _usual_end_token(vocabulary) if end_token is None else end_token
         if self.end_token not in vocabulary:
             raise SettingError(
@@ -40,45 +35,34 @@ class DocumentTokenizer:
 
     def encode(self, documents: Sequence[str]) -> list[list[int]]:
         try:
-            encodings = self._encoder.encode_batch(documents, add_special_tokens=False)
+            # This call also turns off any truncation and padding that were saved with it.
+            encoded = self._encoder(
+                list(documents),
+                add_special_tokens=False,
+                return_attention_mask=False,
+                verbose=False,
+            )
         except Exception as error:
             raise SettingError(f"--tokenizer cannot encode this text: {error}") from error
-        return [[*encoding.ids, self.end_id] for encoding in encodings]
+        return [[*ids, self.end_id] for ids in encoded["input_ids"]]
 
 
-def _find_files(source: str) -> tuple[Path, Path | None]:
-    """tokenizer.json, and tokenizer_config.json if there is one."""
-    path = Path(source).expanduser()
+def _load(source: str) -> Any:
+    """As `AutoTokenizer` does, with all that is declared beside tokenizer.json."""
+    kind: Any = AutoTokenizer
+    path, options = Path(source).expanduser(), {}
     if path.exists() or source.startswith(("/", ".", "~")) or source.endswith(".json"):
         file = path / "tokenizer.json" if path.is_dir() else path
-        settings_file = file.with_name("tokenizer_config.json")
-        return file, settings_file if settings_file.exists() else None
-    file = Path(huggingface_hub.hf_hub_download(source, "tokenizer.json"))
-    try:
-        return file, Path(huggingface_hub.hf_hub_download(source, "tokenizer_config.json"))
-    except EntryNotFoundError:
-        return file, None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
-
-
-def _encoder(spec: dict[str, Any]) -> Any:
-    if "model" not in spec:
-        raise ValueError("it holds no tokenizer")
-    # What was saved for another use would cut documents, pad them, or encode them at random.
-    spec["truncation"] = spec["padding"] = None
-    if spec["model"].get("dropout"):
-        spec["model"]["dropout"] = None
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    # Before 1.0, to which `transformers` may hold an environment, it encodes without compiling.
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def _stated_end_token(settings: dict[str, Any]) -> str | None:
-    token = settings.get("eos_token")
-    return token["content"] if isinstance(token, dict) else token
+        if b'"model"' not in file.read_bytes():
+            raise ValueError("it holds no tokenizer")
+        source, options = str(file.parent), {"tokenizer_file": str(file)}
+        if not any(map(Path.exists, map(file.with_name, ("tokenizer_config.json", "config.json")))):
+            kind = PreTrainedTokenizerFast  # there is nothing to choose a class by
+    tokenizer = kind.from_pretrained(source, trust_remote_code=False, **options)
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if getattr(model, "dropout", None):  # which would encode at random
+        tokenizer.backend_tokenizer.model.dropout = None
+    return tokenizer
 
 
 def _usual_end_token(vocabulary: dict[str, int]) -> str:
