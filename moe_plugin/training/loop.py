@@ -7,12 +7,11 @@ import time
 from pathlib import Path
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer, get_megatron_optimizer
+from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import distributed
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.files import replace_file, writing
 from moe_plugin.training import checkpoint, ranks, run_folder
 from moe_plugin.training.checkpoint import Progress, compatibility, folders
 from moe_plugin.training.config import Config
@@ -24,10 +23,9 @@ from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
 from moe_plugin.training.metrics.expert_load import RowCounter, expert_load
 from moe_plugin.training.metrics.flops import flops_per_token
 from moe_plugin.training.metrics.reporter import Metrics, Reporter
-from moe_plugin.training.model import build_model
+from moe_plugin.training.model import build_model, build_optimizer
 from moe_plugin.training.stack import find_stack
 from moe_plugin.training.step import (
-    connect_schedule,
     gather_weights,
     mean_loss,
     update,
@@ -62,7 +60,8 @@ class Run:
     def finish(self) -> None:
         """Train up to `training.steps`, or until asked to stop, and save."""
         with self._claim, stop_on_signal() as stop:
-            ranks.on_first(self._write_config)
+            config = ranks.on_first(lambda: run_folder.write_config(self.folder, self.config))
+            first = self.progress.step
             with Reporter(self.folder, self.progress.step, self.training.steps) as reporter:
                 self._train(reporter, stop)
             if self.saved is None:  # there was no step to take
@@ -72,10 +71,15 @@ class Run:
             outcome = f"Trained to step {step}."
             if step < self.training.steps:
                 outcome = f"Stopped by a signal at step {step}; start again to resume."
+            elif step == first > 0:
+                outcome = (
+                    f"Trained nothing: the checkpoint is at step {step}, and "
+                    f"training.steps={self.training.steps} is the step to end at."
+                )
             print(
                 f"{outcome} Outputs are in {self.folder}:\n"
                 f"  metrics     {reporter.lines}\n"
-                f"  config      {self.folder / 'config.yaml'}\n"
+                f"  config      {config}\n"
                 f"  checkpoint  {self.saved}"
             )
 
@@ -85,14 +89,15 @@ class Run:
         corpus, held_out = open_corpora(config.data, megatron.gpt.vocab_size, data_folder)
         self.settings = compatibility.record(config, megatron, corpus, self.batch_size)
         self.saved = ranks.on_first(lambda: folders.latest(self.checkpoints))
+        if self.saved is None:
+            ranks.on_first(lambda: run_folder.check_fresh_start(self.folder, training))
         # A run's own checkpoint is always loaded whole: a restart must not reset the optimizer.
         with_state = self.saved is not None or training.load_optimizer
         header = self._starting_point(with_state)
 
         ranks.seed_step(training.seed, 0)
         self.model = build_model(config, megatron)
-        self.optimizer = get_megatron_optimizer(megatron.optimizer, self.model)
-        connect_schedule(megatron.transformer, self.model, self.optimizer)
+        self.optimizer = build_optimizer(megatron, self.model)
         if header:
             checkpoint.load(header, self.model, self.optimizer, with_state)
         self.progress = header.progress if header else Progress()
@@ -117,6 +122,13 @@ class Run:
         header = checkpoint.read_header(Path(folder).expanduser())
         logger.info("continuing from %s", header.folder)
         own = self.saved is not None
+        if not own and header.progress.step > (steps := self.training.steps) > 0:
+            raise SettingError(
+                f"This start would train nothing: it goes on from step {header.progress.step} of "
+                "training.load, even with training.load_optimizer=false, and training.steps="
+                f"{steps} is the step to end at. For {steps} more, use "
+                f"{header.progress.step + steps}."
+            )
         compatibility.check(header.folder, header.settings, self.settings, own, with_state)
         return header
 
@@ -178,14 +190,9 @@ class Run:
     def _save(self) -> None:
         started, keep = time.perf_counter(), self.training.keep_checkpoints
         gather_weights(self.model)
-        self.saved = checkpoint.save(
-            self.checkpoints, self.progress, self.model, self.optimizer, self.settings, keep
-        )
+        state = self.progress, self.model, self.optimizer, self.settings
+        self.saved = checkpoint.save(self.checkpoints, *state, keep, previous=self.saved)
         logger.info("saved %s in %.1f s", self.saved, time.perf_counter() - started)
-
-    def _write_config(self) -> None:
-        with writing(path := self.folder / "config.yaml"):
-            replace_file(path, self.config.to_yaml().encode())
 
 
 def _require_finite(step: int, figures: dict[str, float | None]) -> None:

@@ -1,4 +1,4 @@
-"""Builds Megatron's `GPTModel`, with the chosen experts, inside Megatron's DDP."""
+"""Builds Megatron's `GPTModel`, with the chosen experts, inside its DDP; and its optimizer."""
 
 import dataclasses
 from typing import Any
@@ -8,19 +8,21 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import MegatronOptimizer, get_megatron_optimizer
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import with_fused_experts
-from moe_plugin.megatron.compat import repairs
+from moe_plugin.megatron.compat import mathematics, repairs
 from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.settings import megatron_runs_wgrad
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import MegatronConfig, megatron_refusals
 from moe_plugin.training.config.sections import ExpertsSection
+from moe_plugin.training.step import connect_schedule
 
 
 def build_model(config: Config, megatron: MegatronConfig) -> list[DistributedDataParallel]:
@@ -30,9 +32,20 @@ def build_model(config: Config, megatron: MegatronConfig) -> list[DistributedDat
         return [_wrapped(chunk, megatron, first=index == 0) for index, chunk in enumerate(chunks)]
 
 
+def build_optimizer(
+    megatron: MegatronConfig, model: list[DistributedDataParallel]
+) -> MegatronOptimizer:
+    with megatron_refusals("optimizer"):
+        optimizer = get_megatron_optimizer(megatron.optimizer, model)
+    mathematics.repair_loss_scale(optimizer)
+    connect_schedule(megatron.transformer, model, optimizer)
+    return optimizer
+
+
 def build_chunks(config: Config, megatron: MegatronConfig) -> list[GPTModel]:
     """One bare model, or one for each virtual pipeline stage."""
     repairs.repair_router()
+    repairs.repair_norm_recomputation()
     repairs.repair_torch_norm()
     repairs.repair_linears()
     repair_reshardable_state()
@@ -56,6 +69,7 @@ def _chunk(config: Config, megatron: MegatronConfig, stage: int | None) -> GPTMo
         **megatron.gpt.as_arguments(),
     )
     repairs.repair_stock_experts(model)
+    mathematics.repair_attention_sinks(model)
     for parameter in model.parameters():
         set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return model
@@ -67,6 +81,7 @@ def _wrapped(model: GPTModel, megatron: MegatronConfig, first: bool) -> Distribu
         model.cuda()
     if transformer.bf16 or transformer.fp16:
         model = Float16Module(transformer, model)
+    mathematics.repair_routers(model)
     return DistributedDataParallel(transformer, megatron.ddp, model, disable_bucketing=not first)
 
 

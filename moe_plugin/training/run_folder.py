@@ -1,16 +1,21 @@
-"""Claims a run folder, so that two jobs never write to one."""
+"""Keeps a start from harming what is in its run folder: another job's work, or the user's."""
 
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from moe_plugin.errors import SettingError
-from moe_plugin.files import writing
+from moe_plugin.files import replace_file, writing
 from moe_plugin.training import ranks
+from moe_plugin.training.config import Config, was_written_by_a_run
+from moe_plugin.training.config.sections import TrainingSection
+from moe_plugin.training.config.yaml_text import as_a_number
+from moe_plugin.training.metrics.reporter import last_step
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +32,34 @@ def claimed(folder: Path) -> Iterator[None]:
                 "file system that they share."
             )
         yield
+
+
+def write_config(folder: Path, config: Config) -> Path:
+    """As config.yaml, unless that is a file of the user's own."""
+    path = folder / "config.yaml"
+    if os.path.lexists(path) and not was_written_by_a_run(path):
+        path = folder / "config.resolved.yaml"
+    with writing(path):
+        replace_file(path, config.to_yaml().encode())
+    return path
+
+
+def check_fresh_start(folder: Path, training: TrainingSection) -> None:
+    """For a folder with no checkpoint in sight. Refuses if there should be one."""
+    link, reached = folder / "checkpoints", last_step(folder)
+    # A start that ended at the step of its first save may have been killed before that was whole.
+    has_saved = reached > (training.save_interval or math.inf) or reached >= training.steps > 0
+    if link.is_symlink() and has_saved:
+        raise SettingError(
+            f"{folder} has reached step {reached}, but {link} leads to {link.readlink()}, which "
+            "has no checkpoint; mount its disk, or remove metrics.jsonl to start afresh."
+        )
+    misread = as_a_number(training.output_dir)
+    if misread and any(Path(misread).glob("checkpoints/iter_*")):
+        raise SettingError(
+            f"An earlier release took training.output_dir={training.output_dir} for a number, and "
+            f"there is a run in {misread}. Name that folder to resume it, or move it away."
+        )
 
 
 @contextlib.contextmanager

@@ -9,8 +9,11 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
+from moe_plugin.errors import SettingError
+from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training import ranks
 from moe_plugin.training.data.samples import Batch
 
@@ -24,11 +27,21 @@ def connect_schedule(
     config: TransformerConfig, model: list[DistributedDataParallel], optimizer: MegatronOptimizer
 ) -> None:
     """Give the schedules the callbacks that they take from the config."""
+    if len(model) > 1 and not torch.cuda.is_available():
+        _refuse_batched_sends(config)
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
     if model[0].ddp_config.overlap_grad_reduce:
         no_sync = [chunk.no_sync for chunk in model]
         config.no_sync_func = no_sync if len(model) > 1 else no_sync[0]
+
+
+def _refuse_batched_sends(config: TransformerConfig) -> None:
+    """In an interleaved pipeline, gloo mixes them up or hangs."""
+    mixed_up = config.batch_p2p_comm and not megatron_at_least("0.21")
+    if config.variable_seq_lengths or mixed_up:
+        key = "batch_p2p_comm" if mixed_up else "variable_seq_lengths"
+        raise SettingError(f"model.{key}=True cannot interleave a pipeline on the CPU; unset it.")
 
 
 def train_step(
@@ -105,6 +118,9 @@ def _forward(
     # With no mask, attention is causal.
     run = model.build_schedule_plan if return_schedule_plan else model
     output = run(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    stage = get_attr_wrapped_model(model, "post_process", return_model_obj=True)
+    if not (stage.post_process or return_schedule_plan):
+        output = output.to(stage.config.pipeline_dtype)  # which autocast may have left
     return output, functools.partial(_loss, batch["loss_mask"])
 
 

@@ -49,7 +49,7 @@ def test_a_part_leaves_json_and_one_archive_holds_everything(tmp_path):
         assert sorted(archive.getnames()) == ["summary.txt", "test-cuda.json", "test-cuda.log"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rehearsal(tmp_path):
     done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300")
     assert done.returncode == 0, done.stdout

@@ -66,7 +66,10 @@ def test_a_rank_that_gets_no_tokens(stock, tmp_path, experts):
     "options",
     [
         (EP, *WHOLE_EXPERTS),
-        (*SHARDED, DELAY, "model.recompute_granularity=selective", "model.recompute_modules=[moe]"),
+        (
+            *(*SHARDED, DELAY, "model.recompute_granularity=selective"),
+            "model.recompute_modules=[moe,layernorm]",
+        ),
         (
             *(EP, DELAY, *OVERLAP, "model.recompute_granularity=full"),
             *("model.recompute_method=uniform", "model.recompute_num_layers=1"),

@@ -5,7 +5,6 @@ import functools
 from pathlib import Path
 
 import torch
-from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 
 from moe_plugin.bench import contestants, footprint
@@ -21,8 +20,8 @@ from moe_plugin.training import ranks
 from moe_plugin.training.config import Config, load_config
 from moe_plugin.training.config.megatron_config import build_megatron_config
 from moe_plugin.training.config.sections import ExpertsSection
-from moe_plugin.training.model import build_model
-from moe_plugin.training.step import connect_schedule, train_step
+from moe_plugin.training.model import build_model, build_optimizer
+from moe_plugin.training.step import train_step
 
 _PARALLEL = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
 
@@ -96,8 +95,7 @@ class _Trainer:
         self.parameters = dict(self.model[0].named_parameters())
         if weights is not None:
             self._load(weights)
-        self.optimizer = get_megatron_optimizer(megatron.optimizer, self.model)
-        connect_schedule(megatron.transformer, self.model, self.optimizer)
+        self.optimizer = build_optimizer(megatron, self.model)
         self.batches = _random_batches(config, megatron.gpt.vocab_size)
         self.seed = config.training.seed
 

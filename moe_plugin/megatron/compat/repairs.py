@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, random
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import nn
+
+from moe_plugin.megatron.versions import megatron_at_least
 
 try:
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
@@ -26,6 +28,14 @@ def repair_router() -> None:
     """0.16: the router reads a name that exists only if Transformer Engine was imported."""
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
+
+
+@functools.cache
+def repair_norm_recomputation() -> None:
+    """0.16 to 0.20: it takes `fp8=False` for FP8, and so needs Transformer Engine."""
+    if not megatron_at_least("0.21") and not random.HAVE_TE:
+        kind = random.CheckpointWithoutOutput
+        kind.__init__ = functools.partialmethod(kind.__init__, fp8=None)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from moe_plugin.megatron.compat.conversion import (
     convert_step_counts,
     forgo_extra_state,
 )
+from moe_plugin.megatron.compat.mathematics import loss_scalers
 from moe_plugin.megatron.compat.repairs import (
     idle_torch_adam_counted,
     loadable_torch_adam,
@@ -53,7 +54,9 @@ def save(
     optimizer: MegatronOptimizer,
     settings: Record,
     keep: int | None,
+    previous: Path | None,
 ) -> Path:
+    """`previous` is this run's last checkpoint, if it has one."""
     if not all(ranks.on_each(lambda: _is_finite(model))):
         raise RunError(
             f"Step {progress.step} left weights that are not finite. Nothing from it was saved; "
@@ -69,11 +72,11 @@ def save(
             "format_version": FORMAT_VERSION,
             "samples": progress.samples,
             "optimizer": _describe(optimizer) if has_state else None,
-            "loss_scalers": [] if has_state else [s.state_dict() for s in _scalers(optimizer)],
+            "loss_scalers": [] if has_state else [s.state_dict() for s in loss_scalers(optimizer)],
             "settings": settings,
         },
     }
-    partial = ranks.on_first(lambda: folders.begin(root, progress.step))
+    partial = ranks.on_first(lambda: folders.begin(root, progress.step, previous))
     try:
         storage.write(state, partial, _METADATA)
         checksums.seal(partial)
@@ -124,7 +127,7 @@ def load(
     _load_weights(folder, model, _sharded_state(model, None, is_loading=True))
     optimizer.reload_model_params()
     if with_state and header.progress.step and header.loss_scalers:
-        for scaler in _scalers(optimizer):  # an overflow in one is an overflow in all
+        for scaler in loss_scalers(optimizer):  # an overflow in one is an overflow in all
             scaler.load_state_dict(header.loss_scalers[0])
 
 
@@ -132,11 +135,6 @@ def _is_finite(model: list[DistributedDataParallel]) -> bool:
     weights = [p.detach() for chunk in model for p in chunk.parameters() if p.numel()]
     extremes = [extreme.float() for weight in weights for extreme in torch.aminmax(weight)]
     return bool(torch.stack(extremes).isfinite().all())
-
-
-def _scalers(optimizer: MegatronOptimizer) -> list[Any]:
-    scalers = (getattr(member, "grad_scaler", None) for member in member_optimizers(optimizer))
-    return [scaler for scaler in scalers if scaler]
 
 
 def _load_with_optimizer(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron.compat.mathematics import changes
 from moe_plugin.megatron.settings import ACTIVATION_FUNCS
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import has_experts
@@ -32,7 +33,7 @@ _SHAPES = """
 _MATHEMATICS = """
     activation_func activation_func_clamp_value glu_linear_offset
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
-    layernorm_epsilon layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
+    layernorm_epsilon layernorm_zero_centered_gamma
     position_embedding_type rotary_base rotary_percent rotary_interleaved no_rope_freq
     softmax_scale qk_l2_norm attn_logit_softcapping window_size window_attn_skip_freq
     moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor
@@ -69,6 +70,7 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
         if key not in _UNREMARKABLE
     } | {"training.global_batch_size": batch_size}
     kinds = {"shapes": shapes, "mathematics": mathematics, "order": order, "written": written}
+    kinds["repairs"] = changes(megatron.transformer, megatron.per_token_loss)
     return json.loads(json.dumps(kinds, default=str))
 
 
@@ -94,10 +96,15 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
             f"{folder} was trained on other data, or in another order:{_listed(order)}\n"
             f"Restore those settings, or go on {branch}."
         )
+    for name, change in now["repairs"].items():
+        if change and name not in saved.get("repairs", {}) and with_state:
+            logger.warning(
+                "This run's mathematics changes here. Up to %s, %s.", folder.name, change
+            )
     if before := saved.get("written"):
         unset = dict.fromkeys(before | now["written"], "unset")
-        if changes := _changes(unset | before, unset | now["written"]) | mathematics | order:
-            logger.info("changed since that checkpoint:%s", _listed(changes))
+        if changed := _changes(unset | before, unset | now["written"]) | mathematics | order:
+            logger.info("changed since that checkpoint:%s", _listed(changed))
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:

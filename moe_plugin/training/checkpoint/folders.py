@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _PARTIAL = "partial"
+_PREVIOUS = "lineage.txt"  # names the checkpoint that one was trained on from
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -34,6 +35,13 @@ def whole_steps(root: Path) -> list[int]:
 
 def latest(root: Path) -> Path | None:
     """The one that the tracker names or, with no tracker, the newest."""
+    if broken := [
+        path for path in (root, root / TRACKER) if path.is_symlink() and not path.exists()
+    ]:
+        raise SettingError(
+            f"{broken[0]} is a link to {broken[0].readlink()}, which is not there; mount its disk, "
+            "or remove the link to start afresh."
+        )
     tracker, steps = root / TRACKER, whole_steps(root)
     for folder in root.glob("iter_*"):
         if not is_whole(folder):
@@ -53,23 +61,43 @@ def latest(root: Path) -> Path | None:
     return step_folder(root, int(text))
 
 
+def history(folder: Path) -> list[Path]:
+    """The whole checkpoints that led to this one, the nearest first.
+
+    Those of a history that was rolled back are not among them. Where a checkpoint does not name
+    the one before it, that is taken to be the next lower step.
+    """
+    root = folder.parent
+    lower = [each for step in whole_steps(root) if (each := step_folder(root, step)) < folder]
+    found: list[Path] = []
+    for each in reversed(lower):
+        try:
+            named = ((found or [folder])[-1] / _PREVIOUS).read_text(errors="replace")
+        except OSError:
+            named = ""
+        if named != "none" and not (re.fullmatch(r"iter_\d{7,}", named) and each.name > named):
+            found.append(each)
+    return found
+
+
 def way_back(damaged: Path) -> str:
     root = damaged.parent
-    earlier = [step for step in whole_steps(root) if step_folder(root, step) < damaged]
+    earlier = [int(folder.name.removeprefix("iter_")) for folder in history(damaged)]
     if not earlier:
         return "Restore it from a copy; there is no earlier one."
     return (
-        f"Restore it from a copy, or go back to step {earlier[-1]}: write that number into "
+        f"Restore it from a copy, or go back to step {earlier[0]}: write that number into "
         f"{root / TRACKER} or, in a new run, name that step's folder as training.load."
     )
 
 
-def begin(root: Path, step: int) -> Path:
+def begin(root: Path, step: int, previous: Path | None) -> Path:
     """An empty folder to save in. Its name is new, as other nodes may have cached the last one."""
     partial = root / f"{_PARTIAL}_{step:07d}"
     with writing(partial):
         clear_partial(root)
         partial.mkdir(parents=True)
+        (partial / _PREVIOUS).write_text(previous.name if previous else "none")
     return partial
 
 
@@ -81,10 +109,11 @@ def commit(partial: Path, step: int, keep: int | None) -> Path:
             _discard(folder)
         rename(partial, folder)
         replace_file(root / TRACKER, str(step).encode())
-        if keep:
-            # Later steps belong to a history that was rolled back, and do not count.
-            for old in [each for each in whole_steps(root) if each <= step][:-keep]:
-                _discard(step_folder(root, old))
+        if keep and len(kept := [folder, *history(folder)]) >= keep:
+            # Checkpoints that were rolled back stay until they are older than all that are kept.
+            for old in (step_folder(root, each) for each in whole_steps(root)):
+                if old < kept[keep - 1]:
+                    _discard(old)
         clear_partial(root)
     return folder
 

@@ -1,5 +1,6 @@
 """Reads a training YAML, its bases and its overrides. Needs no Megatron, so typos show at once."""
 
+import contextlib
 import os
 import re
 import textwrap
@@ -10,13 +11,14 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from moe_plugin.errors import SettingError
 from moe_plugin.training.config.recipes import find_config
 from moe_plugin.training.config.references import Sections, resolve_references
 from moe_plugin.training.config.sections import DataSection, ExpertsSection, TrainingSection
 from moe_plugin.training.config.validation import check_keys, is_null, shown, typed_values
-from moe_plugin.training.config.yaml_text import MAX_BYTES, parse_mapping
+from moe_plugin.training.config.yaml_text import MAX_BYTES, PATHS, parse_mapping
 
 MAX_BASES = 8
 
@@ -46,6 +48,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         for name, section in layer.items():
             merged[name] |= section
     sections: dict[str, Any] = resolve_references(merged)
+    _read_share(sections["data"])
     for name, schema in _OWN_SECTIONS.items():
         sections[name] = schema(**typed_values(name, sections[name], schema))
     if (interval := sections["training"].eval_interval) and not sections["data"].validation:
@@ -54,6 +57,22 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
             "such as 0.01, or files as in data.blend; set both or none."
         )
     return Config(**sections)
+
+
+def was_written_by_a_run(path: Path) -> bool:
+    """Such a file has every section, and is exactly what its values would be written as."""
+    try:
+        document = yaml.safe_load(text := path.read_text(encoding="utf-8"))
+        return [*document] == _SECTIONS and OmegaConf.to_yaml(document) == text
+    except (OSError, ValueError, TypeError, yaml.YAMLError, OmegaConfBaseException):
+        return False
+
+
+def _read_share(data: dict[str, Any]) -> None:
+    """`data.validation` is a number unless it is the prefix of a file."""
+    if isinstance(text := data.get("validation"), str) and not os.path.exists(f"{text}.idx"):
+        with contextlib.suppress(ValueError):
+            data["validation"] = float(text)
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> list[Sections]:
@@ -91,12 +110,23 @@ def _read_override(override: str) -> Sections:
         raise SettingError(f"{source} is not valid; write section.key=value.")
     section, key, value = parts.groups()
     check_keys("", [section], _SECTIONS)
+    text = value.strip()
+    is_list = section == "data" and text.startswith("[")
+    if (
+        f"{section}.{key}" in PATHS
+        and text not in ("", "~")
+        and text[0] not in "'\""
+        and not is_list
+    ):
+        value = "'{}'".format(text.replace("'", "''"))  # or `#`, `: ` and `@` would mean something
     try:
-        parsed = parse_mapping(os.fsencode(f"value: {textwrap.indent(value, ' ')}"), source)
+        parsed = parse_mapping(
+            os.fsencode(f"{section}:\n '{key}':{textwrap.indent(value, '  ')}"), source
+        )
     except SettingError as error:
         if isinstance(error.__cause__, yaml.YAMLError):  # its marks would point into our wrapping
             raise SettingError(
                 f"The value in {shown(override)} is not valid YAML; quote it."
             ) from error
         raise
-    return {section: {key: parsed["value"]}}
+    return {section: {key: parsed[section][key]}}

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -15,10 +16,12 @@ from megatron.core.transformer import TransformerConfig
 from pydantic import Field, PositiveInt
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron.compat.mathematics import repair_chunked_losses
 from moe_plugin.megatron.precision import recipe_named
 from moe_plugin.training.config import Config
+from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.layout import check_splits
-from moe_plugin.training.config.megatron_fields import Size, typed_section
+from moe_plugin.training.config.megatron_fields import Size, changed_fields, typed_section
 from moe_plugin.training.stack import find_stack
 
 logger = logging.getLogger(__name__)
@@ -45,12 +48,20 @@ class MegatronConfig:
     optimizer: OptimizerConfig
     ddp: DistributedDataParallelConfig
     experts_fp8: str | None
+    per_token_loss: bool  # as asked for
 
 
-def build_megatron_config(config: Config) -> MegatronConfig:
+def build_megatron_config(config: Config, warn_of_idle: bool = True) -> MegatronConfig:
     model = typed_section("model", config.model, TransformerConfig, GPTOptions)
     optimizer = typed_section("optimizer", config.optimizer, OptimizerConfig)
     ddp = typed_section("ddp", config.ddp, DistributedDataParallelConfig)
+    schemas = {"model": TransformerConfig, "optimizer": OptimizerConfig}
+    schemas["ddp"] = DistributedDataParallelConfig
+    changed = [
+        f"{name}.{key}"
+        for (name, schema), section in zip(schemas.items(), (model, optimizer, ddp), strict=True)
+        for key in changed_fields(section, schema)
+    ]
     _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
     _require("optimizer", optimizer, "lr")
 
@@ -62,8 +73,12 @@ def build_megatron_config(config: Config) -> MegatronConfig:
     optimizer["min_lr"] = optimizer.get("min_lr") or 0.0
     _check_optimizer(optimizer, ddp)
     _check_architecture(model, gpt)
+    _check_balancing(model)
     _fit_to_stack(model, ddp)
     model_fp8 = _take_fp8(model)
+    # Every sample here is full, so the mean of a token is the same either way. Megatron's other way
+    # of taking it would scale the auxiliary losses wrongly (0.16 to 0.21).
+    per_token_loss = model.pop("calculate_per_token_loss", False)
     if not torch.cuda.is_available():
         # On gloo, 0.16 mixes up the batched sends of an interleaved pipeline, with no error.
         model.setdefault("batch_p2p_comm", False)
@@ -71,13 +86,20 @@ def build_megatron_config(config: Config) -> MegatronConfig:
     with megatron_refusals("model"):
         transformer = _transformer_config(model)
     check_splits(transformer, gpt.vocab_size, config.data.sequence_length)
-    return MegatronConfig(
+    repair_chunked_losses(transformer)
+    megatron = MegatronConfig(
         transformer,
         gpt,
         _validated("optimizer", OptimizerConfig, optimizer),
         _validated("ddp", DistributedDataParallelConfig, ddp),
         config.experts.fp8 or model_fp8,
+        per_token_loss,
     )
+    for key in filter(NEEDS.__contains__, changed):
+        need, holds = NEEDS[key]
+        if warn_of_idle and not holds(megatron) and os.environ.get("RANK", "0") == "0":
+            logger.warning("%s has no effect without %s", key, need)
+    return megatron
 
 
 def _validated(section: str, schema: type, values: dict[str, Any]) -> Any:
@@ -112,7 +134,7 @@ def _check_optimizer(optimizer: dict[str, Any], ddp: dict[str, Any]) -> None:
             "optimizer.optimizer_cpu_offload=True needs "
             "optimizer.use_precision_aware_optimizer=true; set it."
         )
-    if precision_aware and not offloads and (no_te := find_stack().no_te):
+    if precision_aware and (no_te := find_stack().no_te):
         raise SettingError(
             f"optimizer.use_precision_aware_optimizer=True cannot run ({no_te}); unset it."
         )
@@ -151,6 +173,26 @@ def _check_architecture(model: dict[str, Any], gpt: GPTOptions) -> None:
             )
 
 
+def _check_balancing(model: dict[str, Any]) -> None:
+    """Megatron would fail in the first step, or drop a coefficient."""
+    kinds, weights = model.get("moe_router_load_balancing_type"), model.get("moe_aux_loss_coeff", 0)
+    if kinds == "sinkhorn" and weights:
+        raise SettingError(
+            f"model.moe_router_load_balancing_type=sinkhorn takes no auxiliary loss, but "
+            f"model.moe_aux_loss_coeff={weights}; make it 0."
+        )
+    if isinstance(kinds, list) and not all(kind.endswith("aux_loss") for kind in kinds):
+        raise SettingError(
+            f"model.moe_router_load_balancing_type={kinds} may list only auxiliary losses; name "
+            "any other kind alone."
+        )
+    if isinstance(weights, list) and not isinstance(kinds, list):
+        raise SettingError(
+            f"model.moe_aux_loss_coeff={weights} needs a list in "
+            "model.moe_router_load_balancing_type; give one number, or list both."
+        )
+
+
 def _fit_to_stack(model: dict[str, Any], ddp: dict[str, Any]) -> None:
     """Take what Transformer Engine and Apex offer, so that one config serves with and without."""
     no_te, no_apex = find_stack()
@@ -162,6 +204,15 @@ def _fit_to_stack(model: dict[str, Any], ddp: dict[str, Any]) -> None:
         raise SettingError(
             f"model.transformer_impl=transformer_engine cannot run ({no_te}); unset it."
         )
+    if model.get("fp32_residual_connection") and (model["bf16"] or model["fp16"]) and not on_te:
+        raise SettingError(
+            "model.fp32_residual_connection=True needs Transformer Engine's layers, because "
+            "Megatron's own do not cast their input to 16 bits; unset it."
+        )
+    fuses_loss = model.get("cross_entropy_loss_fusion")
+    if fuses_loss and model.get("cross_entropy_fusion_impl", "native") != "native" and no_te:
+        logger.warning("model.cross_entropy_fusion_impl is turned to native: %s", no_te)
+        model["cross_entropy_fusion_impl"] = "native"
     model.setdefault("moe_permute_fusion", on_te)
     model.setdefault("gradient_accumulation_fusion", not no_apex)
     # These change the speed alone, so a machine without the library can still run the config.
@@ -243,7 +294,14 @@ def _share_precision(model: dict[str, Any], optimizer: dict[str, Any]) -> None:
         section.update(
             params_dtype=dtype, bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16
         )
-    model.setdefault("pipeline_dtype", dtype)
+    passed = torch.float32 if model.get("fp32_residual_connection") else dtype
+    wire = model["pipeline_dtype"] = model.get("pipeline_dtype") or passed
+    # A stage would read the bytes that it is sent as the wrong type.
+    has_stages = model.get("pipeline_model_parallel_size", 1) > 1
+    if has_stages and wire not in (dtype, passed) and not model.get("enable_autocast"):
+        raise SettingError(
+            f"model.pipeline_dtype={wire} is not the {passed} that stages pass on; unset it."
+        )
 
 
 def _share(key: str, first: dict[str, Any], second: dict[str, Any], *names: str) -> None:

@@ -1,5 +1,6 @@
 """Replaces each `${section.key}` and `${oc.env:NAME}` in a config, within limits."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.training.config.yaml_text import KEY_REFERENCE, MAX_BYTES, MAX_VALUES
 
 MAX_CHAIN = 8
+_BARE_DEFAULT = re.compile(r"(\$\{\s*oc\.env\s*:[^{},]*,)\s*(?!(?i:null)\s*\})([-+.:\w]+)\s*\}")
 
 Sections = dict[str, dict[str, Any]]
 
@@ -17,13 +19,22 @@ Sections = dict[str, dict[str, Any]]
 def resolve_references(sections: Sections) -> Sections:
     _check_expansion(sections)
     try:
-        config = OmegaConf.create(sections)
+        config = OmegaConf.create(_with_quoted_defaults(sections))
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise SettingError(f"{error.full_key} is left as ???; set it.") from error
     except OmegaConfBaseException as error:
         raise SettingError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     return resolved
+
+
+def _with_quoted_defaults(value: Any) -> Any:
+    """OmegaConf would read the 1.10 of `${oc.env:NAME,1.10}` as a number, and give back "1.1"."""
+    if isinstance(value, dict):
+        return {key: _with_quoted_defaults(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [*map(_with_quoted_defaults, value)]
+    return _BARE_DEFAULT.sub(r"\1'\2'}", value) if isinstance(value, str) else value
 
 
 def _check_expansion(sections: Sections) -> None:

@@ -22,9 +22,9 @@ class ExpertsSection:
 class DataSection:
     sequence_length: PositiveInt = 1024
     # Prefixes of .bin/.idx files, each perhaps after its weight. None means the sample text.
-    blend: str | list[float | str] | None = None
+    blend: str | list[str] | None = None
     # The share of each file's documents to hold out of `blend`, such as 0.01, or a blend apart.
-    validation: float | str | list[float | str] | None = None
+    validation: float | str | list[str] | None = None
 
 
 @dataclass(frozen=True)

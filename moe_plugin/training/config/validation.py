@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 import reprlib
 import typing
 from collections.abc import Collection, Iterator, Mapping
@@ -11,6 +12,7 @@ import pydantic
 
 from moe_plugin.errors import SettingError, nearest
 
+_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d+")
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 200, 2
 _OPTIONS = pydantic.ConfigDict(
@@ -110,6 +112,8 @@ def _convert(name: str, value: Any, annotation: Any, choices: Mapping[str, Any])
         raise invalid(f"use one of {', '.join(choices)}")
     if isinstance(value, bool) and bool not in _alternatives(annotation):
         raise invalid("it is not a switch, so give it a value")
+    if isinstance(value, str) and _EXPONENT.fullmatch(value) and "str" not in str(annotation):
+        value = float(value)  # from the environment; pydantic would not take it for an integer
     try:
         return pydantic.TypeAdapter(annotation, config=_OPTIONS).validate_python(value)
     except pydantic.ValidationError as error:

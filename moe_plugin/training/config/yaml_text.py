@@ -1,5 +1,6 @@
 """Parses a config's YAML within limits, so that no text can run code or exhaust the machine."""
 
+import contextlib
 import io
 import re
 from dataclasses import dataclass
@@ -18,14 +19,48 @@ MAX_LENGTH = 2_000  # of one value
 KEY_REFERENCE = re.compile(r"\$\{\s*(\w+)\.(\w+)\s*\}")
 _ENVIRONMENT_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:[^{}]*\}")
 
+PATHS: tuple[str, ...] = ("base", "data.blend", "data.validation", "model.config_logger_dir")
+PATHS += ("optimizer.config_logger_dir", "training.load", "training.output_dir")
+
 _TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null")]
 _NOT_DECIMAL = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+)")  # base 8 or 60 in YAML
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads `1e-4` as a number, and leaves a date as text."""
+    """Reads `1e-4` as a number, and leaves dates and paths as they were typed."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        self._keep_paths(node, "")
+        return super().construct_document(node)
+
+    def _keep_paths(self, node: yaml.Node, prefix: str) -> None:
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+            for index, (key, value) in enumerate(node.value):
+                if f"{prefix}{key.value}" in PATHS:
+                    node.value[index] = key, _as_text(value)
+                elif not prefix:
+                    self._keep_paths(value, f"{key.value}.")
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        if _NOT_DECIMAL.fullmatch(node.value):
+            raise SettingError(
+                f"{node.start_mark.name}, line {node.start_mark.line + 1}: YAML would not read "
+                f"{node.value} as a decimal number; write it as one, or quote it."
+            )
+        return super().construct_yaml_int(node)
 
 
+def _as_text(node: yaml.Node) -> yaml.Node:
+    """A copy, because an alias may want the same node as a number."""
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [*map(_as_text, node.value)])
+    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value)
+    return node
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
@@ -63,6 +98,16 @@ def parse_mapping(text: bytes, source: str) -> dict[Any, Any]:
         remedy = "indent with spaces, not tabs" if has_tabs else "correct it"
         raise SettingError(f"{source} is not valid YAML; {remedy}.\n{error}") from error
     return parsed
+
+
+def as_a_number(path: str) -> str | None:
+    """How a path that YAML takes for a number is spelt as one, if that differs."""
+    if not re.fullmatch(r"[-+.\w]+", path) or _NOT_DECIMAL.fullmatch(path):
+        return None
+    with contextlib.suppress(yaml.YAMLError, ValueError):
+        if type(number := yaml.load(path, _Loader)) in (int, float) and str(number) != path:
+            return str(number)
+    return None
 
 
 def _check_events(stream: io.BytesIO, source: str) -> None:
@@ -120,8 +165,6 @@ def _problem(event: yaml.NodeEvent, values: int, depth: int) -> str | None:
         return None
     if len(text) > MAX_LENGTH:
         return f"a value is over {MAX_LENGTH:,} characters long; shorten it"
-    if _NOT_DECIMAL.fullmatch(text) and not getattr(event, "style", None):
-        return f"YAML would not read {text} as a decimal number; write it as one, or quote it"
     if "${" in _ENVIRONMENT_REFERENCE.sub("#", KEY_REFERENCE.sub("#", text)):
         return f"{text!r} is not a known reference; use ${{section.key}} or ${{oc.env:NAME}}"
     return None

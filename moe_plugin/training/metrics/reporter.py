@@ -36,11 +36,26 @@ class Reporter(contextlib.ExitStack):
 
     def _resume(self, done: int, steps: int) -> None:
         with writing(self.lines), self.lines.open("ab+") as file:
-            _cut_after(file, done)
+            _cut_after(file, done, self.lines.with_name("dropped_metrics.log"))
         with writing(self._events):
             self._events.parent.mkdir(exist_ok=True)
         _append(self._events, events.start_events(done + 1))
         self._show = self.enter_context(screen(done, steps))
+
+
+def last_step(folder: Path) -> int:
+    """The furthest that any start has reported."""
+    with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
+        return max(map(_step_of, file), default=0)
+    return 0
+
+
+def _step_of(line: bytes) -> int:
+    """0 for a line that is torn."""
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, LookupError, TypeError):
+        return 0
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -48,14 +63,16 @@ def _append(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _cut_after(file: BinaryIO, done: int) -> None:
-    """Later steps are about to be repeated, so their lines go, and with them a torn last one."""
+def _cut_after(file: BinaryIO, done: int, dropped: Path) -> None:
+    """Later steps are about to be repeated, so their lines move to `dropped`, torn or not."""
     file.seek(0)
     end, ending = 0, b"\n"
     for line in file:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            if json.loads(line)["step"] <= done:
-                end, ending = file.tell(), line[-1:]
+        if 0 < _step_of(line) <= done:
+            end, ending = file.tell(), line[-1:]
+    file.seek(end)
+    if rest := file.read():
+        _append(dropped, rest.rstrip(b"\n") + b"\n")
     file.truncate(end)
     if ending != b"\n":
         file.seek(0, os.SEEK_END)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import nn
@@ -24,9 +25,9 @@ _FOR_THE_GPU = {
     "model.fp8_recipe": _TE_RECIPES,
     "model.transformer_impl": ("transformer_engine",),
     "model.cpu_offloading": ("true",),
+    "model.fp32_residual_connection": ("true",),
     "optimizer.optimizer_cpu_offload": ("true",),
     "optimizer.use_precision_aware_optimizer": ("true",),
-    "optimizer.main_grads_dtype": _HALVES,
     "optimizer.main_params_dtype": _HALVES,
     "optimizer.exp_avg_dtype": _HALVES,
     "optimizer.exp_avg_sq_dtype": _HALVES,
@@ -63,7 +64,8 @@ class Plan(NamedTuple):
 def plan_run(config: Config, ranks: int | None = None) -> Plan:
     """Refuses what the run would. By default, it plans for the fewest ranks that fit."""
     config, unchecked = _without_gpu_settings(config)
-    megatron = build_megatron_config(config)
+    # With no GPU, a setting may be idle here and not in the run.
+    megatron = build_megatron_config(config, warn_of_idle=torch.cuda.is_available())
     model = megatron.transformer
     if model.moe_token_dispatcher_type == "flex":
         unchecked.append("model.moe_token_dispatcher_type=flex")

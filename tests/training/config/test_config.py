@@ -1,5 +1,6 @@
 import re
-from dataclasses import asdict, fields
+from dataclasses import asdict, astuple, fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,14 @@ def megatron_config(*overrides, path=TINY):
         ("training.keep_checkpoints=0", "keep_checkpoints=0 is not valid; it should be greater"),
         ("experts.fp8=delayed", "experts.fp8='delayed' is not valid; use one of blockwise"),
         ("training.steps=???", "training.steps is left as ???; set it"),
+        ("model.apply_residual_connection_post_layernorm=true", "trainer; use False, or remove it"),
+        ("model.moe_router_load_balancing_type=sinkhorn", "moe_aux_loss_coeff=0.01; make it 0"),
+        ("model.moe_router_load_balancing_type=[sinkhorn]", "may list only auxiliary losses"),
+        ("model.moe_aux_loss_coeff=[0.1]", "needs a list in model.moe_router_load_balancing_type"),
+        (
+            "optimizer.optimizer_cpu_offload=true optimizer.use_precision_aware_optimizer=true",
+            "use_precision_aware_optimizer=True cannot run (",
+        ),
         ("model.mtp_num_layers=1", "model.mtp_num_layers=1 is not supported by this trainer"),
         (
             "model.num_query_groups=3 model.tensor_model_parallel_size=2",
@@ -201,6 +210,45 @@ def test_values_as_people_type_them():
     assert megatron.gpt.position_embedding_type == "none"
     assert megatron.transformer.bf16 is megatron.optimizer.bf16 is True
     assert megatron.ddp.use_distributed_optimizer is megatron.ddp.grad_reduce_in_fp32 is True
+
+
+@pytest.mark.parametrize(
+    "text", ["20240105_1200", "3e-4", "1.10", "0105", "12:30", "on", "2024-01-05"]
+)
+def test_a_path_is_text_as_typed_wherever_it_is_typed(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    for name in (text, f"{text}.idx"):
+        Path(name).write_text("base: tiny")
+    keys = ("training.output_dir", "training.load", "data.blend", "data.validation")
+    in_file = f"base: {text}\ntraining:\n  output_dir: {text}\n  load: {text}\n"
+    Path("config.yaml").write_text(f"{in_file}data:\n  <<: {{blend: {text}}}\n  validation: {text}")
+    for config in (
+        load_config("config.yaml"),
+        load_config(TINY, [f"{key}={text}" for key in keys]),
+        load_config(TINY, [f"{key}=${{oc.env:UNSET,{text}}}" for key in keys]),
+    ):
+        found = config.training.output_dir, config.training.load, *astuple(config.data)[1:]
+        assert found == (text,) * 4
+    assert load_config(TINY, [f"data.blend=[3, {text}]"]).data.blend == ["3", text]
+
+
+@pytest.mark.parametrize("text", ["runs/a #1", "a: b", "@home", "*", "it's", "{a}", "[old] run"])
+def test_a_path_on_the_command_line_needs_no_quotes_for_yaml(text):
+    assert load_config(TINY, [f"training.output_dir={text}"]).training.output_dir == text
+
+
+def test_a_number_from_the_environment_is_a_number(monkeypatch):
+    for name, value in {"SHARE": "0.01", "STEPS": "1e3", "PERIOD": "2"}.items():
+        monkeypatch.setenv(name, value)
+    overrides = ["data.validation=${oc.env:SHARE}", "training.steps=${oc.env:STEPS}"]
+    config = load_config(TINY, overrides)
+    assert (config.data.validation, config.training.steps) == (0.01, 1000)
+    overrides = [
+        "model.moe_layer_freq=${oc.env:PERIOD}",
+        "model.moe_aux_loss_coeff=${oc.env:SHARE}",
+    ]
+    model = megatron_config(*overrides).transformer
+    assert (model.moe_layer_freq, model.moe_aux_loss_coeff) == (2, 0.01)
 
 
 def test_a_file_changes_its_bases_key_by_key(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def test_beyond_a_limit(tmp_path, text, message):
 def test_within_the_limits(tmp_path):
     assert load(tmp_path, levels("x", "${model.PREVIOUS}", 8)).model["k8"] == "x"
     assert load(tmp_path, levels("x", "[*PREVIOUS, *PREVIOUS]", 2)).model["k2"] == [["x"] * 2] * 2
-    blend = [entry for shard in range(1000) for entry in (0.5, f"corpus/shard-{shard}")]
+    blend = [entry for shard in range(1000) for entry in ("0.5", f"corpus/shard-{shard}")]
     assert load(tmp_path, f"base: tiny\ndata: {{blend: {blend}}}").data.blend == blend
 
 

@@ -1,0 +1,221 @@
+"""Which fields of Megatron's three configs take effect in this trainer, and when.
+
+Any other is refused unless it has its default, so a field that is new in Megatron is never ignored.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_ALWAYS = {
+    "model": """
+        num_layers hidden_size ffn_hidden_size normalization layernorm_epsilon
+        layernorm_zero_centered_gamma add_bias_linear hidden_dropout
+        activation_func gated_linear_unit glu_linear_offset activation_func_clamp_value
+        activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
+        init_method_std embedding_init_method_std use_cpu_initialization
+        bf16 fp16 params_dtype fp8 deterministic_mode transformer_impl
+
+        num_attention_heads num_query_groups kv_channels add_qkv_bias attention_dropout
+        softmax_scale softmax_type attn_logit_softcapping attention_output_gate window_size
+        qk_layernorm qk_l2_norm rotary_interleaved no_rope_freq
+        apply_query_key_layer_scaling attention_softmax_in_fp32
+
+        num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_latent_size moe_apply_probs_on_input
+        moe_shared_expert_intermediate_size moe_grouped_gemm moe_use_legacy_grouped_gemm
+        moe_single_grouped_weight moe_single_grouped_bias moe_mlp_glu_interleave_size
+        moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_dtype
+        moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk
+        moe_router_load_balancing_type moe_router_enable_expert_bias moe_z_loss_coeff
+        moe_router_force_load_balancing moe_router_force_biased moe_input_jitter_eps
+        moe_token_dispatcher_type moe_enable_deepep moe_expert_capacity_factor
+        moe_router_padding_for_quantization moe_router_padding_for_fp8
+
+        tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size
+        virtual_pipeline_model_parallel_size expert_tensor_parallel_size sequence_parallel
+        num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
+        pipeline_model_parallel_layout account_for_embedding_in_pipeline_split
+        account_for_loss_in_pipeline_split overlap_p2p_comm overlap_moe_expert_parallel_comm
+        delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad
+        defer_embedding_wgrad_compute
+
+        recompute_granularity moe_layer_recompute cpu_offloading fine_grained_activation_offloading
+        gradient_accumulation_fusion bias_activation_fusion bias_dropout_fusion apply_rope_fusion
+        masked_softmax_fusion cross_entropy_loss_fusion moe_permute_fusion moe_router_fusion
+        moe_router_aux_loss_fusion fused_single_qkv_rope use_fused_weighted_squared_relu
+        persist_layer_norm memory_efficient_layer_norm
+        mlp_chunks_for_training calculate_per_token_loss hetereogenous_dist_checkpoint
+        config_logger_dir test_mode
+    """,
+    "optimizer": """
+        lr min_lr weight_decay decoupled_weight_decay apply_wd_to_qk_layernorm
+        rmsnorm_weight_decay_mult adam_beta1 adam_beta2 adam_eps clip_grad grad_norm_skip_threshold
+        bf16 fp16 params_dtype use_distributed_optimizer overlap_param_gather config_logger_dir
+        use_precision_aware_optimizer optimizer_cpu_offload
+    """,
+    "ddp": """
+        grad_reduce_in_fp32 overlap_grad_reduce overlap_param_gather use_distributed_optimizer
+        average_in_collective check_for_nan_in_grad param_name_patterns_for_fp32_local_accumulation
+    """,
+}
+
+
+def _balances_by(word: str) -> Callable[[Any], bool]:
+    return lambda c: word in str(c.transformer.moe_router_load_balancing_type)
+
+
+# What some need, how to tell that from a `MegatronConfig`, and which they are.
+_CONDITIONS: dict[str, tuple[Callable[[Any], Any], dict[str, str]]] = {
+    "Transformer Engine's layers": (
+        lambda c: c.transformer.transformer_impl == "transformer_engine",
+        {
+            "model": """attention_backend flash_attention_version fused_residual_rmsnorm
+            use_te_activation_func use_transformer_engine_op_fuser moe_use_grouped_tensor
+            use_grouped_gemm_for_shared_expert disable_parameter_transpose_cache rmsnorm_impl""",
+            "ddp": "delay_wgrad_compute",
+        },
+    ),
+    "model.fp8 or experts.fp8": (
+        lambda c: c.experts_fp8,
+        {
+            "model": """fp8_wgrad first_last_layers_bf16 num_layers_at_start_in_bf16
+            num_layers_at_end_in_bf16"""
+        },
+    ),
+    "model.fp8": (
+        lambda c: c.transformer.fp8 or c.experts_fp8 == c.transformer.fp8_recipe,
+        {"model": "fp8_recipe"},
+    ),
+    "model.fp8 on Transformer Engine's layers": (
+        lambda c: c.transformer.fp8,
+        {
+            "model": """fp8_dot_product_attention fp8_multi_head_attention tp_only_amax_red
+            fp8_output_proj cross_entropy_mxfp8_grad moe_shared_expert_glu_interleave_size"""
+        },
+    ),
+    "model.pipeline_model_parallel_size above 1": (
+        lambda c: c.transformer.pipeline_model_parallel_size > 1,
+        {
+            "model": """pipeline_dtype variable_seq_lengths batch_p2p_comm
+            deallocate_pipeline_outputs overlap_p2p_comm_warmup_flush
+            microbatch_group_size_per_vp_stage"""
+        },
+    ),
+    "model.batch_p2p_comm": (lambda c: c.transformer.batch_p2p_comm, {"model": "batch_p2p_sync"}),
+    "model.defer_embedding_wgrad_compute": (
+        lambda c: c.transformer.defer_embedding_wgrad_compute,
+        {"model": "wgrad_deferral_limit"},
+    ),
+    "model.sequence_parallel": (
+        lambda c: c.transformer.sequence_parallel,
+        {"model": "clone_scatter_output_in_embedding"},
+    ),
+    "model.overlap_moe_expert_parallel_comm": (
+        lambda c: c.transformer.overlap_moe_expert_parallel_comm,
+        {"model": "ep_overlap_early_attn_memory_release high_priority_a2a_comm_stream"},
+    ),
+    "model.recompute_granularity=full": (
+        lambda c: c.transformer.recompute_granularity == "full",
+        {"model": "recompute_method recompute_num_layers distribute_saved_activations"},
+    ),
+    "model.recompute_granularity=selective": (
+        lambda c: c.transformer.recompute_granularity == "selective",
+        {"model": "recompute_modules"},
+    ),
+    "model.cpu_offloading": (
+        lambda c: c.transformer.cpu_offloading,
+        {
+            "model": """cpu_offloading_num_layers cpu_offloading_activations cpu_offloading_weights
+            cpu_offloading_double_buffering cpu_offloading_retain_pinned_cpu_buffers"""
+        },
+    ),
+    "model.fine_grained_activation_offloading": (
+        lambda c: c.transformer.fine_grained_activation_offloading,
+        {
+            "model": """offload_modules min_offloaded_tensor_size activation_offload_fraction
+            delta_offload_bytes_across_pp_ranks fine_grained_offloading_max_inflight_offloads
+            fine_grained_offloading_buffer_size_gib"""
+        },
+    ),
+    "a GPU": (lambda _: torch.cuda.is_available(), {"model": "enable_autocast"}),
+    "model.enable_autocast": (lambda c: c.transformer.enable_autocast, {"model": "autocast_dtype"}),
+    "model.cross_entropy_loss_fusion": (
+        lambda c: c.transformer.cross_entropy_loss_fusion,
+        {"model": "cross_entropy_fusion_impl"},
+    ),
+    "model.window_size": (lambda c: c.transformer.window_size, {"model": "window_attn_skip_freq"}),
+    "model.moe_latent_size": (
+        lambda c: c.transformer.moe_latent_size,
+        {"model": "moe_use_norm_before_up_proj"},
+    ),
+    "model.moe_shared_expert_intermediate_size": (
+        lambda c: c.transformer.moe_shared_expert_intermediate_size,
+        {"model": "moe_shared_expert_gate moe_shared_expert_overlap"},
+    ),
+    "an aux_loss in model.moe_router_load_balancing_type": (
+        _balances_by("aux_loss"),
+        {"model": "moe_aux_loss_coeff"},
+    ),
+    "model.moe_router_load_balancing_type=quantile_balancing": (
+        _balances_by("quantile"),
+        {
+            "model": """moe_router_quantile_balancing_ema
+            moe_router_quantile_balancing_estimation_scope"""
+        },
+    ),
+    "model.moe_router_quantile_balancing_estimation_scope=global_batch": (
+        lambda c: c.transformer.moe_router_quantile_balancing_estimation_scope == "global_batch",
+        {"model": "moe_router_qb_num_bins"},
+    ),
+    "model.moe_router_enable_expert_bias": (
+        lambda c: c.transformer.moe_router_enable_expert_bias,
+        {"model": "moe_router_bias_update_rate"},
+    ),
+    "model.moe_expert_capacity_factor": (
+        lambda c: c.transformer.moe_expert_capacity_factor,
+        {"model": "moe_pad_expert_input_to_capacity moe_token_drop_policy"},
+    ),
+    "model.moe_token_dispatcher_type=flex": (
+        lambda c: c.transformer.moe_token_dispatcher_type == "flex",
+        {
+            "model": """moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms moe_deepep_num_sms
+            moe_hybridep_num_sms moe_hybridep_num_sms_preprocessing moe_hybridep_routing_map_mode
+            moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute
+            moe_permute_fusion_into_hybridep moe_hybridep_pad_uneven_dispatch_inputs
+            moe_expert_rank_capacity_factor"""
+        },
+    ),
+    "fp16": (
+        lambda c: c.optimizer.fp16,
+        {"optimizer": "initial_loss_scale min_loss_scale loss_scale_window hysteresis"},
+    ),
+    "fp16 or bf16": (
+        lambda c: c.optimizer.fp16 or c.optimizer.bf16,
+        {"optimizer": "loss_scale", "model": "fp32_residual_connection"},
+    ),
+    "optimizer.use_precision_aware_optimizer": (
+        lambda c: c.optimizer.use_precision_aware_optimizer,
+        {"optimizer": "store_param_remainders main_params_dtype exp_avg_dtype exp_avg_sq_dtype"},
+    ),
+    "optimizer.optimizer_cpu_offload": (
+        lambda c: c.optimizer.optimizer_cpu_offload,
+        {
+            "optimizer": """optimizer_offload_fraction use_torch_optimizer_for_cpu_offload
+            overlap_cpu_optimizer_d2h_h2d pin_cpu_grads pin_cpu_params"""
+        },
+    ),
+    "ddp.overlap_grad_reduce": (lambda c: c.ddp.overlap_grad_reduce, {"ddp": "bucket_size"}),
+    "ddp.use_distributed_optimizer": (
+        lambda c: c.ddp.use_distributed_optimizer,
+        {"ddp": "pad_buckets_for_high_nccl_busbw reduce_scatter_with_fp32_accumulation"},
+    ),
+}
+
+# For each field that can take effect, as `section.key`: what it needs, if anything, and the test.
+NEEDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    f"{section}.{key}": (need, holds)
+    for need, (holds, sections) in {"": (bool, _ALWAYS), **_CONDITIONS}.items()
+    for section, keys in sections.items()
+    for key in keys.split()
+}

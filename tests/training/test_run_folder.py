@@ -1,0 +1,120 @@
+"""A start harms nothing that is in the run folder, and says when it has nothing to do."""
+
+import contextlib
+import io
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moe_plugin.training.checkpoint import folders
+from moe_plugin.training.config import load_config
+from moe_plugin.training.run_folder import write_config
+from tests.support.ranks import on_ranks
+from tests.support.training import (
+    TINY,
+    checkpoint,
+    files_in,
+    made_once,
+    read_metrics,
+    refusal_here,
+    saved_names,
+    train,
+    train_here,
+)
+
+RUN = ("model.num_layers=1", "training.micro_batch_size=8", "training.save_interval=1")
+
+
+@pytest.fixture
+def run(tmp_path, tmp_path_factory):
+    made = made_once(tmp_path_factory, RUN, lambda at: train(1, at, *RUN, "training.steps=3"))
+    return shutil.copytree(made, tmp_path / "run")
+
+
+def printed_by(folder, *overrides):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        train_here(folder, *RUN, *overrides)
+    return printed.getvalue()
+
+
+def test_a_start_that_would_train_nothing_says_so(run, tmp_path):
+    [printed] = on_ranks(1, printed_by, run, "training.steps=2")
+    assert printed.startswith("Trained nothing: the checkpoint is at step 3, and training.steps=2")
+    load = (f"training.load={checkpoint(run, 3)}", "training.load_optimizer=false")
+    [message] = on_ranks(1, refusal_here, tmp_path / "new", *RUN, *load, "training.steps=2")
+    assert "would train nothing: it goes on from step 3" in message
+    assert message.endswith("For 2 more, use 5.")
+    assert saved_names(tmp_path / "new") == []
+
+
+@pytest.mark.parametrize(
+    "own", ["base: tiny  # mine\n", TINY.read_text(), f"# Mine\n{load_config(TINY).to_yaml()}"]
+)
+def test_a_config_yaml_of_the_users_own_is_never_replaced(tmp_path, own):
+    (tmp_path / "config.yaml").write_text(own)
+    config = load_config(tmp_path / "config.yaml", ["training.steps=7"])
+    assert load_config(write_config(tmp_path, config)) == config
+    assert (tmp_path / "config.yaml").read_text() == own
+
+
+def test_the_config_that_a_start_wrote_is_replaced_by_the_next(tmp_path):
+    for steps in (1, 2):
+        config = load_config(TINY, [f"training.steps={steps}", "data.blend=[1e-3, é, 2, 1.10]"])
+        assert write_config(tmp_path, config) == tmp_path / "config.yaml"
+    assert load_config(tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize("mount_point_is_there", [False, True])
+def test_checkpoints_on_a_disk_that_is_not_mounted(run, tmp_path, mount_point_is_there):
+    shutil.rmtree(run / "checkpoints")
+    (run / "checkpoints").symlink_to(tmp_path / "disk")
+    if mount_point_is_there:
+        (tmp_path / "disk").mkdir()
+    before = read_metrics(run), (run / "config.yaml").read_text()
+    [message] = on_ranks(1, refusal_here, run, *RUN, "training.steps=9")
+    assert f"{tmp_path / 'disk'}, which" in message
+    assert "mount its disk" in message
+    assert (read_metrics(run), (run / "config.yaml").read_text()) == before
+
+
+def test_a_rollback_keeps_its_own_history_and_the_metrics_that_it_drops(run):
+    abandoned = (run / "metrics.jsonl").read_text().splitlines()[1:]
+    (run / "checkpoints" / folders.TRACKER).write_text("1")
+    options = ("training.steps=4", "training.save_interval=4", "training.keep_checkpoints=2")
+    train(1, run, *RUN, *options)
+    assert checkpoint(run, 1).exists()
+    assert folders.history(checkpoint(run, 4)) == [checkpoint(run, 1)]
+    assert "go back to step 1:" in folders.way_back(checkpoint(run, 4))
+    assert (run / "dropped_metrics.log").read_text().splitlines() == abandoned
+
+
+def save(root, step, previous, keep=None):
+    partial = folders.begin(root, step, previous and folders.step_folder(root, previous))
+    (partial / "metadata.json").touch()
+    folders.commit(partial, step, keep)
+    return folders.whole_steps(root)
+
+
+@pytest.mark.parametrize("from_an_earlier_release", [False, True])
+def test_pruning_counts_only_the_history_that_the_run_follows(tmp_path, from_an_earlier_release):
+    for step in range(1, 7):
+        save(tmp_path, step, step - 1)
+    for path in tmp_path.glob("*/lineage.txt") if from_an_earlier_release else ():
+        path.unlink()
+    assert save(tmp_path, 4, previous=2, keep=3) == [1, 2, 3, 4, 5, 6]
+    assert save(tmp_path, 8, previous=4, keep=3) == [2, 3, 4, 5, 6, 8]
+    assert save(tmp_path, 12, previous=8, keep=2) == [8, 12]
+
+
+def refusal_in(folder, name):
+    os.chdir(folder)
+    return refusal_here(name, *RUN)
+
+
+def test_a_run_that_an_earlier_release_put_in_a_misread_folder_is_not_started_again(run, tmp_path):
+    before = files_in(old := run.rename(tmp_path / "202401051200"))
+    [message] = on_ranks(1, refusal_in, tmp_path, Path("20240105_1200"))
+    assert "there is a run in 202401051200. Name that folder to resume it" in message
+    assert files_in(old) == before
