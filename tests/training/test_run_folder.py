@@ -91,7 +91,9 @@ def test_a_rollback_keeps_its_own_history_and_the_metrics_that_it_drops(run):
 
 
 def save(root, step, previous, keep=None):
-    partial = folders.begin(root, step, previous and folders.step_folder(root, previous))
+    folders.note_lineage(
+        partial := folders.begin(root, step), previous and folders.step_folder(root, previous)
+    )
     (partial / "metadata.json").touch()
     folders.commit(partial, step, keep)
     return folders.whole_steps(root)

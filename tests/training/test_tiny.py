@@ -39,5 +39,6 @@ def test_the_tiny_run_learns(tmp_path, ranks):
     assert re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)[-ranks:] == ["1000"] * ranks
     assert done.stderr.count("experts run on the torch backend") == 1
     assert re.search(r"80/80 .*loss \d\.\d+, [\d,]+ tokens/s", done.stderr)
+    assert "corrupt" not in done.stderr
     assert "%|" not in done.stderr  # no progress bar in a log
     assert done.stdout.count("Outputs are in runs/tiny") == 1

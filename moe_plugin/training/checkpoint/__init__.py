@@ -76,9 +76,10 @@ def save(
             "settings": settings,
         },
     }
-    partial = ranks.on_first(lambda: folders.begin(root, progress.step, previous))
+    partial = ranks.on_first(lambda: folders.begin(root, progress.step))
     try:
         storage.write(state, partial, _METADATA)
+        ranks.on_first(lambda: folders.note_lineage(partial, previous))
         checksums.seal(partial)
     except RunError:
         if ranks.is_first_rank():

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _PARTIAL = "partial"
-_PREVIOUS = "lineage.txt"  # names the checkpoint that one was trained on from
+_LINEAGE = "lineage.txt"  # names the checkpoint that one was trained on from
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -72,7 +72,7 @@ def history(folder: Path) -> list[Path]:
     found: list[Path] = []
     for each in reversed(lower):
         try:
-            named = ((found or [folder])[-1] / _PREVIOUS).read_text(errors="replace")
+            named = ((found or [folder])[-1] / _LINEAGE).read_text(errors="replace")
         except OSError:
             named = ""
         if named != "none" and not (re.fullmatch(r"iter_\d{7,}", named) and each.name > named):
@@ -91,14 +91,19 @@ def way_back(damaged: Path) -> str:
     )
 
 
-def begin(root: Path, step: int, previous: Path | None) -> Path:
+def begin(root: Path, step: int) -> Path:
     """An empty folder to save in. Its name is new, as other nodes may have cached the last one."""
     partial = root / f"{_PARTIAL}_{step:07d}"
     with writing(partial):
         clear_partial(root)
         partial.mkdir(parents=True)
-        (partial / _PREVIOUS).write_text(previous.name if previous else "none")
     return partial
+
+
+def note_lineage(partial: Path, previous: Path | None) -> None:
+    """Once Megatron has saved: it takes a folder that is not empty for a corrupt checkpoint."""
+    with writing(partial):
+        (partial / _LINEAGE).write_text(previous.name if previous else "none")
 
 
 def commit(partial: Path, step: int, keep: int | None) -> Path:
