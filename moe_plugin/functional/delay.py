@@ -34,11 +34,17 @@ class DelayedWgrad(NamedTuple):
         routes = [Route.of(parameter) if asked else Route.NOWHERE for parameter, asked in pairs]
         with torch.no_grad():
             grads = self._computed(Gradients(self.weights, routes))
-        silent = (Route.NOWHERE,) if is_last else (Route.NOWHERE, Route.MAIN_GRAD)
-        told = [p.detach() if r in silent else p for p, r in zip(parameters, routes, strict=True)]
-        with torch.enable_grad():
-            root = _Deliver.apply(grads, *told)
-        if root.requires_grad:
+        told = [
+            (parameter, grad)
+            for parameter, route, grad in zip(parameters, routes, grads, strict=True)
+            if route is Route.AUTOGRAD
+            or (route is Route.MAIN_GRAD and is_last and _has_listeners(parameter))
+        ]
+        if told:
+            listeners, grads = [p for p, _ in told], [grad for _, grad in told]
+            told.clear()
+            with torch.enable_grad():
+                root = _Deliver.apply(grads, *listeners)
             root.backward(root.detach())
 
     def _computed(self, gradients: Gradients) -> list[Tensor | None]:
@@ -131,6 +137,10 @@ class _Hold:
 
     def __init__(self, node: Any) -> None:
         self.node = node
+
+
+def _has_listeners(parameter: Tensor) -> bool:
+    return is_under_megatron_ddp(parameter) or _has_hooks(parameter)
 
 
 def _has_hooks(parameter: Tensor) -> bool:
