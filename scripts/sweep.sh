@@ -50,7 +50,9 @@ for part in "$@"; do
       echo "== transformers 4.57.6"
       old=$(install_aside "$current" transformers-4 --no-deps transformers==4.57.6 \
         tokenizers==0.22.2 huggingface-hub==0.36.0 requests urllib3 certifi charset-normalizer)
-      PYTHON=$current PYTHONPATH=$old test_quietly tests/cli/test_prepare.py || failed+=(transformers)
+      # The newer hub beneath registers a pytest plugin that the old one lacks.
+      PYTHON=$current PYTHONPATH=$old test_quietly -p no:huggingface_hub tests/cli/test_prepare.py ||
+        failed+=(transformers)
       ;;
   esac
 done
