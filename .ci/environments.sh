@@ -41,12 +41,15 @@ install_current() {
   install_aside "$current" te-current transformer-engine==2.17.0 einops onnx onnxscript >/dev/null
   install_aside "$current" cute --no-deps nvidia-cutlass==4.2.0.0 nvidia-cuda-runtime==13.0.96 \
     nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88 >/dev/null
+  install_aside "$current" bridge --no-deps megatron-bridge==0.8.0 peft==0.21.0 \
+    accelerate==1.16.0 >/dev/null
   install_te_releases 2.17.0 2.21.0
 }
 
 test_current() {
   PYTHON=$current MOE_PLUGIN_TEST_TE=$extras/te-current MOE_PLUGIN_TEST_CUTE=$extras/cute \
-    MOE_PLUGIN_TEST_TE_RELEASES=$extras/te-releases test_quietly "$@"
+    MOE_PLUGIN_TEST_TE_RELEASES=$extras/te-releases MOE_PLUGIN_TEST_BRIDGE=$extras/bridge \
+    test_quietly "$@"
 }
 
 test_quietly() {

@@ -6,12 +6,15 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import distributed
+
+from moe_plugin import installed
 from moe_plugin.backends.engine import Engine, determinism_is_asked_for
 from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.backends.gpu import self_check
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.backends.six_gemms import SixGemms
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import RunError, SettingError
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +23,19 @@ class UnavailableError(Exception):
     """Raised by a backend that cannot run a problem. The message is the reason."""
 
 
+class _DistrustedError(UnavailableError):
+    """It could have run, but for its self-check."""
+
+
 class Needs(NamedTuple):
     """What a layer asks beyond its `Problem`. Only `te` can be short of any of it."""
 
     bias: bool = False
     delay_wgrad: bool = False
     deterministic: bool = False
-    graphed: bool = False
+    graphed: bool = False  # by `make_graphed`
+    captured: bool = False  # in someone else's CUDA graph
+    count_alignment: int = 1  # the caller's promise: every count is a multiple of it
 
 
 def _load_cuda(problem: Problem, named: bool) -> Kernels:
@@ -73,8 +82,18 @@ _LOADERS: dict[str, Callable[[Problem, bool], Kernels]] = {
     "triton": _load_triton,
     "torch": _load_torch,
 }
-BACKENDS = ("te", *_LOADERS)  # in `auto`'s order of preference
+BACKENDS = ("te", *_LOADERS)
 BACKEND_CHOICES = ("auto", *BACKENDS)
+
+
+def preference(problem: Problem) -> tuple[tuple[str, ...], str]:
+    """The order in which `auto` tries the backends, and why."""
+    if problem.fp8 not in (None, *BLOCKWISE):
+        return BACKENDS, f"only te has fp8={problem.fp8!r}"
+    if installed.capability_of(problem.device) == (9, 0):
+        why = "on Hopper, TE runs the MLP unfused, and our fused kernels are tuned for it"
+        return ("cuda", "triton", "te", "torch"), why
+    return BACKENDS, "our kernels are measured only on Hopper"
 
 
 def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tuple[Engine, str]:
@@ -96,7 +115,9 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
         reason = f"failed its self-check on {problem.device}: {failure}"
         if not named:
             logger.warning("The %s backend %s. The next backend takes its place.", name, reason)
-        raise UnavailableError(reason)
+        raise _DistrustedError(reason)
+    if problem.interleave and name != "te":
+        remark = "with gate and up interleaved, it reorders fc1 and its gradient at every call"
     return engine, remark
 
 
@@ -114,12 +135,19 @@ def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> 
     Cached, so a model of many equal layers shares one engine and logs one line.
     """
     named = requested != "auto"
-    declined = []
-    for name in [requested] if named else BACKENDS:
+    declined: list[str] = []
+    distrusted = False
+    for name in [requested] if named else preference(problem)[0]:
+        if name == "torch" and distrusted and _has_other_ranks():
+            raise RunError(
+                "The experts would fall to the torch backend on this rank, and hold up the others "
+                f"({'; '.join(declined)}). Start again, or name backend='torch' to accept that."
+            )
         try:
             engine, remark = load_backend(name, problem, needs, named)
         except UnavailableError as reason:
             declined.append(f"{name}: {reason}")
+            distrusted |= isinstance(reason, _DistrustedError)
             continue
         passed_over = declined and f" (not {'; not '.join(declined)})"
         why = " as requested" if named else passed_over or ""
@@ -134,3 +162,8 @@ def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> 
         f"backend={requested!r} cannot run this layer ({declined[0]}). "
         "Use backend='auto' to take one that can."
     )
+
+
+def _has_other_ranks() -> bool:
+    joined = distributed.is_available() and distributed.is_initialized()
+    return joined and distributed.get_world_size() > 1

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.interface import Destination, Problem, Weights
+from moe_plugin.errors import SettingError
 
 # For fc1 and then fc2, where the weight's gradient goes and where the bias's. None is nowhere.
 Destinations = Sequence[Sequence[Destination | None]]
@@ -55,6 +56,14 @@ class Engine(Protocol):
 
     def release(self, first_weight: Tensor) -> None:
         """Let go of the memory of the weights that begin with this one: they are about to move."""
+
+
+def require_capturable(engine: Engine) -> None:
+    if not engine.capturable:
+        raise SettingError(
+            f"The {engine.name!r} backend reads the counts on the host, so it cannot be captured; "
+            "use backend='cuda' or 'triton' on a GPU, or keep the experts out of the CUDA graph."
+        )
 
 
 def determinism_is_asked_for() -> bool:

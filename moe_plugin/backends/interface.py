@@ -89,6 +89,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     fp8: str | None = None  # one of `fp8.RECIPES`
+    interleave: int | None = None  # gate and up alternate in blocks of so many of fc1's rows
 
     def weight_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """One expert's, of fc1 and of fc2."""
@@ -134,6 +135,11 @@ class Destination(NamedTuple):
 
     tensors: ExpertTensors
     accumulate: bool
+
+    def receive(self, stacked: Tensor) -> None:
+        sources = [stacked] if isinstance(self.tensors, Tensor) else list(stacked)
+        send = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
+        send(list(whole_tensors(self.tensors)), sources)
 
 
 class Groups(Protocol):

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moe_plugin.backends import interleaving
 from moe_plugin.backends.engine import Destinations, Wanted
 from moe_plugin.backends.fp8 import Blocks, GroupedTensor, Rows, buffers_of, for_wgrad
-from moe_plugin.backends.interface import Groups, Kernels, Problem, Weights
+from moe_plugin.backends.interface import Groups, Kernels, Problem, Projection, Weights
 
 
 class Memo(NamedTuple):
@@ -17,7 +18,7 @@ class Memo(NamedTuple):
 
 
 class Wgrad(NamedTuple):
-    kernels: Kernels
+    engine: "SixGemms"
     groups: Groups
     probs: Tensor
     dy: Rows | None  # None if fc2 is frozen, as is a
@@ -30,10 +31,14 @@ class Wgrad(NamedTuple):
         return [buffer for rows in self[2:] for buffer in buffers_of(rows)] + plan
 
     def run(self, into: Destinations) -> None:
+        kernels, block = self.engine.kernels, self.engine.problem.interleave
         if any(into[1]):
-            self.kernels.wgrad(self.groups, self.dy, self.a, self.probs, *into[1])
-        if any(into[0]):
-            self.kernels.wgrad(self.groups, self.dh, self.x, None, *into[0])
+            kernels.wgrad(self.groups, self.dy, self.a, self.probs, *into[1])
+        if any(into[0]) and block is None:
+            kernels.wgrad(self.groups, self.dh, self.x, None, *into[0])
+        elif any(into[0]) and block:
+            with interleaving.from_kernels(into[0], block) as buffers:
+                kernels.wgrad(self.groups, self.dh, self.x, None, *buffers)
 
 
 class SixGemms:
@@ -49,7 +54,7 @@ class SixGemms:
         kernels, keeps_x = self.kernels, wanted.backward and wanted.fc1
         groups = kernels.group(counts, x.shape[0])
         rows = kernels.operand(groups, x, gradient=False, wgrad=keeps_x)
-        h, a = kernels.fc1_forward(groups, rows, probs, weights.fc1.prepared(x.dtype))
+        h, a = kernels.fc1_forward(groups, rows, probs, self._prepared_fc1(weights.fc1))
         y = kernels.fc2_forward(groups, a, probs, weights.fc2.prepared(x.dtype))
         kept = buffers_of(for_wgrad(rows, bias=False)) if keeps_x else ()
         return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
@@ -63,11 +68,11 @@ class SixGemms:
             groups = kernels.group(counts, h.shape[0])
         rows = kernels.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
         dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, fc2.prepared(h.dtype))
-        dx = kernels.fc1_dgrad(groups, dh, fc1.prepared(h.dtype)) if wanted.dx else None
+        dx = kernels.fc1_dgrad(groups, dh, self._prepared_fc1(fc1)) if wanted.dx else None
 
         for_fc2 = for_wgrad(rows, fc2.bias is not None), for_wgrad(a, bias=False)
         wgrad = Wgrad(
-            *(kernels, groups, probs.detach()),
+            *(self, groups, probs.detach()),
             *(for_fc2 if wanted.fc2 else (None, None)),
             *((for_wgrad(dh, fc1.bias is not None), kept_x(kept)) if kept else (None, None)),
         )
@@ -78,6 +83,9 @@ class SixGemms:
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
+
+    def _prepared_fc1(self, fc1: Projection) -> Projection:
+        return interleaving.for_kernels(fc1.prepared(self.problem.dtype), self.problem.interleave)
 
 
 def kept_x(buffers: Sequence[Tensor]) -> Rows:

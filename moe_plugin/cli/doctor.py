@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import moe_plugin
-from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend
+from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend, preference
 from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.gpu.self_check import is_on as self_check_is_on
 from moe_plugin.backends.interface import Activation, Problem
@@ -43,6 +43,7 @@ def run(options: argparse.Namespace) -> int:
         needs, implementation = Needs(), "local" if find_stack().no_te else "transformer_engine"
     self_check = self_check_is_on()
     verdicts = {name: _verdict(name, problem, needs) for name in BACKENDS}
+    order, why = preference(problem)
     report = {
         "versions": _versions(),
         "devices": _devices(),
@@ -50,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
         "layer": _describe(problem, needs),
         "self_check": self_check,
         "backends": verdicts,
-        "selected": next((name for name in BACKENDS if verdicts[name]["auto"]), None),
+        "selected": next((name for name in order if verdicts[name]["auto"]), None),
+        "why": f"It tries {', '.join(order)}: {why}",
     }
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return 0
@@ -75,6 +77,7 @@ def _configured_layer(path: Path, device: torch.device) -> tuple[Problem, Needs,
         model.params_dtype,
         device,
         megatron.experts_fp8,
+        settings.interleave_size(model),
     )
     delay = config.experts.delay_wgrad or settings.megatron_runs_wgrad(model)
     needs = Needs(model.add_bias_linear, delay, model.deterministic_mode)
@@ -134,6 +137,7 @@ def _describe(problem: Problem, needs: Needs) -> dict[str, Any]:
         "deterministic": needs.deterministic,
         "dtype": str(problem.dtype).removeprefix("torch."),
         "fp8": problem.fp8,
+        "glu_interleave_size": problem.interleave,
     }
 
 
@@ -151,7 +155,7 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     tables = (facts, [("backend  available", "reason"), *backends])
     blocks = ("\n".join(_row(*row) for row in table) for table in tables)
-    return "\n\n".join([*blocks, f"`auto` takes {report['selected']}."])
+    return "\n\n".join([*blocks, f"`auto` takes {report['selected']}. {report['why']}."])
 
 
 def _row(label: str, text: str) -> str:

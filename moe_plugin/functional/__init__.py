@@ -21,13 +21,18 @@ def grouped_mlp(
     probs: Tensor,
     weights: Weights,
     delay: Delay | None = None,
+    replayed: bool = False,
 ) -> Tensor:
-    """Run each expert on its rows. With a `delay`, backward may hand it the wgrads to run later."""
+    """Run each expert on its rows.
+
+    With a `delay`, backward may hand it the wgrads to run later. `replayed` says that Megatron
+    captures the layer around the call as a CUDA graph.
+    """
     check_weights(engine.problem, weights)
     x, probs = checked_rows(engine.problem, x, probs)
     counts = checked_counts(tokens_per_expert, engine.problem.num_experts, x.shape[0])
     runner = Observed(engine) if x.is_meta or is_counting_flops() else engine
-    call = runner, weights, wanted_for(weights, x.requires_grad), delay
+    call = runner, weights, wanted_for(weights, x.requires_grad), delay, replayed
     return _GroupedMLP.apply(call, counts, x, probs, *(delay.tracked if delay else weights.flat()))
 
 
@@ -42,13 +47,13 @@ class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Engine, Weights, Wanted, Delay | None],
+        call: tuple[Engine, Weights, Wanted, Delay | None, bool],
         counts: Tensor,
         x: Tensor,
         probs: Tensor,
         *tracked: Tensor,
     ) -> Tensor:
-        engine, weights, wanted, _ = ctx.call = call
+        engine, weights, wanted, *_ = ctx.call = call
         y, saved, ctx.memo = engine.forward(x, probs, counts, weights, wanted)
         ctx.save_for_backward(*saved)
         # Weights are held by identity, for their `main_grad`; offloading hooks never see them.
@@ -57,13 +62,15 @@ class _GroupedMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        engine, weights, _, delay = ctx.call
+        engine, weights, _, delay, replayed = ctx.call
         _check_backward(weights, ctx.versions)
         nodes = [node for node, _ in ctx.next_functions[-len(ctx.tracked) :]]
         routes = [*map(Route.in_this_pass, ctx.tracked, nodes)]
         arguments = ctx.memo, dy.contiguous(), ctx.saved_tensors
         if delay is not None:
             routes = delay.routes(routes)
+        elif replayed:
+            routes = [*map(Route.for_replay, routes, ctx.tracked)]
         grads: list[Tensor | None] = [None] * len(ctx.tracked)
         if delay is not None and delay.may_wait and Route.CALLER not in routes:
             dx, dp, wgrad = engine.backward(*arguments, None)

@@ -5,6 +5,7 @@ backward, as they would with no delay.
 """
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_plugin.backends.engine import PendingWgrad
 from moe_plugin.backends.interface import Weights
-from moe_plugin.functional.gradients import Gradients, Route, is_under_megatron_ddp
+from moe_plugin.functional.gradients import TO_MAIN_GRAD, Gradients, Route, is_under_megatron_ddp
 
 _MARK = "moe_plugin"
 
@@ -35,16 +36,13 @@ class DelayedWgrad(NamedTuple):
         with torch.no_grad():
             grads = self._computed(Gradients(self.weights, routes))
         told = [
-            (parameter, grad)
-            for parameter, route, grad in zip(parameters, routes, grads, strict=True)
-            if route is Route.AUTOGRAD
-            or (route is Route.MAIN_GRAD and is_last and _has_listeners(parameter))
+            route is Route.AUTOGRAD or (route in TO_MAIN_GRAD and is_last and _has_listeners(p))
+            for p, route in zip(parameters, routes, strict=True)
         ]
-        if told:
-            listeners, grads = [p for p, _ in told], [grad for _, grad in told]
-            told.clear()
+        if any(told):
+            grads = [*itertools.compress(grads, told)]
             with torch.enable_grad():
-                root = _Deliver.apply(grads, *listeners)
+                root = _Deliver.apply(grads, *itertools.compress(parameters, told))
             root.backward(root.detach())
 
     def _computed(self, gradients: Gradients) -> list[Tensor | None]:
@@ -80,7 +78,8 @@ class Delay:
         if not (trained := [tensor for tensor in self._parameters if tensor.requires_grad]):
             return
         in_megatron = all(map(is_under_megatron_ddp, trained))
-        if not in_megatron and (reader := "FSDP" if sharded else self._early_reader(trained)):
+        reader = "FSDP" if sharded else None if in_megatron else self._early_reader(trained)
+        if reader:
             self.may_wait = False
             _warn_once(
                 f"{reader} needs the experts' gradients during backward, so they are computed "

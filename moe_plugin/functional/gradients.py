@@ -18,12 +18,15 @@ class Route(enum.Enum):
     NOWHERE = enum.auto()
     AUTOGRAD = enum.auto()
     MAIN_GRAD = enum.auto()
+    ANNOUNCED = enum.auto()  # the same, and autograd is given zeros: see `_announce`
     CALLER = enum.auto()  # through autograd, as what `torch.autograd.grad` returns
 
     @classmethod
     def of(cls, parameter: Tensor) -> "Route":
         if not parameter.requires_grad:
             return cls.NOWHERE
+        if is_under_megatron_fsdp(parameter):
+            return cls.ANNOUNCED
         return cls.AUTOGRAD if getattr(parameter, "main_grad", None) is None else cls.MAIN_GRAD
 
     @classmethod
@@ -38,6 +41,17 @@ class Route(enum.Enum):
         except RuntimeError:  # how it answers for a leaf that `torch.autograd.grad` is to return
             return cls.CALLER
         return cls.of(parameter) if wanted else cls.NOWHERE
+
+    def for_replay(self, parameter: Tensor) -> "Route":
+        """In a graph of Megatron's around one layer, whose replays fire the parameters' hooks.
+
+        It is captured by `torch.autograd.grad`, and keeps only parameters that get a gradient.
+        """
+        wanted = self is not Route.NOWHERE and is_under_megatron_ddp(parameter)
+        return Route.ANNOUNCED if wanted else self
+
+
+TO_MAIN_GRAD = (Route.MAIN_GRAD, Route.ANNOUNCED)
 
 
 class Gradients:
@@ -68,7 +82,7 @@ class Sink:
             return
         main_grads, modes = [], set()
         for parameter, route in zip(parameters, routes, strict=True):
-            if route is Route.MAIN_GRAD:
+            if route in TO_MAIN_GRAD:
                 main_grads.append(_main_grad(parameter))
                 modes.add((main_grads[-1].dtype, _overwrites(parameter)))
         first, stacked = parameters[0], isinstance(tensors, Tensor)
@@ -86,12 +100,14 @@ class Sink:
     def finish(self) -> Iterator[Tensor | None]:
         pairs = zip(self._parameters, self._routes, strict=True)
         for (parameter, route), buffer in itertools.zip_longest(pairs, self.buffers):
-            if route is Route.MAIN_GRAD:
-                if buffer is not None:
-                    main_grad = _main_grad(parameter)
-                    (main_grad.copy_ if _overwrites(parameter) else main_grad.add_)(buffer)
-                if is_under_megatron_ddp(parameter):
-                    _report_to_megatron_ddp(parameter)
+            if route in TO_MAIN_GRAD and buffer is not None:
+                main_grad = _main_grad(parameter)
+                (main_grad.copy_ if _overwrites(parameter) else main_grad.add_)(buffer)
+            if route is Route.ANNOUNCED:
+                yield _announce(parameter)
+                continue
+            if route is Route.MAIN_GRAD and is_under_megatron_ddp(parameter):
+                _report_to_megatron_ddp(parameter)
             yield buffer if route in (Route.AUTOGRAD, Route.CALLER) else None
 
 
@@ -103,6 +119,8 @@ def place_of_gradient(parameter: Tensor) -> tuple[Any, ...]:
 
 
 def _main_grad(parameter: Any) -> Tensor:
+    if is_under_megatron_fsdp(parameter):  # which lends a bucket for one backward pass
+        parameter.main_grad = parameter.get_main_grad()
     grad = parameter.main_grad
     if (
         grad.shape != parameter.shape
@@ -118,7 +136,10 @@ def _main_grad(parameter: Any) -> Tensor:
 
 
 def _overwrites(parameter: Tensor) -> bool:
-    return getattr(parameter, "overwrite_main_grad", False)
+    overwrites = getattr(parameter, "overwrite_main_grad", False)
+    if overwrites and is_under_megatron_fsdp(parameter):  # only the first of a layer's calls may
+        return not getattr(parameter, "grad_added_to_main_grad", False)
+    return overwrites
 
 
 # Megatron's DDP has a hook that runs once autograd has delivered a parameter's gradient. It asserts
@@ -129,7 +150,8 @@ _wgrad_streams = WeakIdKeyDictionary()
 
 
 def is_under_megatron_ddp(parameter: Tensor) -> bool:
-    return hasattr(parameter, "grad_added_to_main_grad")
+    """Or under its FSDP, which follows the same protocol."""
+    return hasattr(parameter, "grad_added_to_main_grad") or is_under_megatron_fsdp(parameter)
 
 
 def _report_to_megatron_ddp(parameter: Tensor) -> None:
@@ -149,7 +171,41 @@ def _before_ddp_hook(reference: "weakref.ref[Any]", grad: Tensor | None) -> None
     # such as a regulariser, and DDP must still add that one.
     parameter.grad_added_to_main_grad = grad is None
     if grad is None and parameter.grad is None:
-        parameter.grad = _zero(parameter.dtype, parameter.device).expand(parameter.shape)
+        parameter.grad = _zeros((), parameter.dtype, parameter.device).expand(parameter.shape)
+
+
+# Megatron-FSDP's hook, and a replayed graph, act only on a gradient that autograd really carries.
+
+_announced = WeakIdKeyDictionary()
+
+
+def is_under_megatron_fsdp(parameter: Tensor) -> bool:
+    return hasattr(parameter, "get_main_grad")
+
+
+def _announce(parameter: Any) -> Tensor:
+    """Say that the gradient is in `main_grad`, and return zeros for autograd to carry."""
+    if parameter not in _announced:
+        parameter.register_hook(functools.partial(_add_other_uses, weakref.ref(parameter)))
+        _announced[parameter] = True
+    parameter.grad_added_to_main_grad = True
+    return _zeros_like(parameter)
+
+
+def _add_other_uses(reference: "weakref.ref[Any]", grad: Tensor | None) -> Tensor | None:
+    """Megatron would drop what a regulariser, say, has added to the zeros."""
+    parameter: Any = reference()
+    zeros = _zeros_like(parameter)
+    announced = getattr(parameter, "grad_added_to_main_grad", False)
+    if grad is None or not announced or grad.data_ptr() == zeros.data_ptr():
+        return None
+    _main_grad(parameter).add_(grad)
+    return zeros
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    """A new alias each time, which autograd adopts without a copy."""
+    return _zeros(parameter.shape, parameter.dtype, parameter.device).detach()
 
 
 def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
@@ -157,5 +213,5 @@ def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
 
 
 @functools.cache
-def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device)
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.engine import Destinations, Wanted
+from moe_plugin.backends.engine import Destinations, Wanted, require_capturable
 from moe_plugin.backends.fp8 import Rows, buffers_of
 from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.six_gemms import SixGemms, Wgrad, kept_x
@@ -40,13 +40,10 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
         raise TypeError("make_graphed takes a GroupedMLP and (x, tokens_per_expert, probs).")
     twin = copy.copy(layer)
     twin._needs, twin._graphs = layer._needs._replace(graphed=True), None
-    weights = Weights(twin.linear_fc1(), twin.linear_fc2())
+    weights = twin._weights()
     engine = twin._engine_for(weights.flat()[0])
-    if not (isinstance(engine, SixGemms) and engine.capturable):
-        raise SettingError(
-            f"The {engine.name!r} backend reads the counts on the host, so it cannot be captured; "
-            "use backend='cuda' or 'triton' on a GPU."
-        )
+    require_capturable(engine)
+    assert isinstance(engine, SixGemms), "no other passes the gate for make_graphed"
     check_weights(engine.problem, weights)
     x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
     if not len(x):
@@ -142,7 +139,7 @@ class _Graphs:
             return dx, dp, *(wgrad[3:] if wgrad else ())
 
         def wgrad(counts: Tensor, *rows: Any) -> Any:
-            Wgrad(eager.kernels, eager.kernels.group(counts, len(x)), *rows).run(into)
+            Wgrad(eager, eager.kernels.group(counts, len(x)), *rows).run(into)
             return ()
 
         counts = torch.zeros(eager.problem.num_experts, dtype=torch.int64, device=x.device)

@@ -11,7 +11,7 @@ from moe_plugin.backends import BACKEND_CHOICES, Needs, engine_for
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.backends.interface import Activation, Problem, Weights
-from moe_plugin.errors import require_choice, require_positive_int
+from moe_plugin.errors import SettingError, require_choice, require_positive_int
 from moe_plugin.functional import grouped_mlp
 from moe_plugin.functional.delay import Delay
 from moe_plugin.functional.inputs import compute_dtype
@@ -46,9 +46,12 @@ class GroupedMLP(nn.Module):
         backend: "te", "cuda", "triton", "torch", or "auto" for the first that suits the layer.
         layout: "stacked" for one weight and one bias per projection, "per_expert" for
             `weight0`, `bias0`, `weight1`, ...
+        glu_interleave_size: fc1's rows hold gate and up in alternating blocks of this size, not
+            all gate rows first. Transformer Engine's fused MLP needs 32; other backends pay a copy.
     """
 
-    _deterministic = False  # for a subclass whose framework has a switch of its own
+    _interleave: int | None = None
+    _replayed = False  # whether Megatron captures the layer around this one as a CUDA graph
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class GroupedMLP(nn.Module):
         layout: str = "stacked",
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        glu_interleave_size: int | None = None,
     ) -> None:
         super().__init__()
         require_positive_int("num_experts", num_experts)
@@ -77,9 +81,12 @@ class GroupedMLP(nn.Module):
         self.hidden_size = hidden_size
         self.ffn_hidden_size = ffn_hidden_size
         self._activation = Activation.named(activation, clamp, linear_offset)
+        if glu_interleave_size is not None:
+            _check_interleave(glu_interleave_size, self._activation, ffn_hidden_size)
+            self._interleave = glu_interleave_size
         self._requested_backend = backend
         self._fp8 = fp8
-        self._needs = Needs(bool(bias), bool(delay_wgrad), self._deterministic)
+        self._needs = self._needs_for(bool(bias), bool(delay_wgrad))
         self._queue = WgradQueue() if delay_wgrad else None
         self._engine: Engine | None = None  # of the last call
         self._graphs: Engine | None = None  # which `make_graphed` puts in every other's place
@@ -87,13 +94,14 @@ class GroupedMLP(nn.Module):
             f"activation={activation!r}, clamp={clamp}, linear_offset={linear_offset}, "
             f"delay_wgrad={delay_wgrad}, backend={backend!r}, layout={layout!r}"
         )
+        if glu_interleave_size:
+            self._description += f", glu_interleave_size={glu_interleave_size}"
 
         fc1_size = self._activation.halves * ffn_hidden_size
         shared = (bias, layout, dtype, device)
-        self.linear_fc1 = GroupedLinear(num_experts, hidden_size, fc1_size, *shared)
-        self.linear_fc2 = GroupedLinear(num_experts, ffn_hidden_size, hidden_size, *shared)
-        if backend != "auto" or fp8:
-            self._check_backend()
+        self.linear_fc1 = self._make_linear(num_experts, hidden_size, fc1_size, *shared)
+        self.linear_fc2 = self._make_linear(num_experts, ffn_hidden_size, hidden_size, *shared)
+        self._check_backend()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -116,16 +124,14 @@ class GroupedMLP(nn.Module):
         return run(x, tokens_per_expert, probs)
 
     def _run(self, x: Tensor, tokens_per_expert: Tensor | Sequence[int], probs: Tensor) -> Tensor:
-        weights = Weights(self.linear_fc1(), self.linear_fc2())
+        weights = self._weights()
         engine = self._engine_for(weights.flat()[0])
         if engine is not self._engine:
             self._engine = engine
-        delay = None
-        if self._queue is not None:
-            delay = Delay(
-                weights, self._queue.put, self.linear_fc1.sharded or self.linear_fc2.sharded
-            )
-        return grouped_mlp(self._graphs or engine, x, tokens_per_expert, probs, weights, delay)
+        queue = self._queue
+        delay = None if queue is None else Delay(weights, queue.put, self._is_sharded())
+        engine = self._graphs or engine
+        return grouped_mlp(engine, x, tokens_per_expert, probs, weights, delay, self._replayed)
 
     def need_backward_dw(self) -> bool:
         """Whether each backward pass must be followed by a call of `backward_dw()`."""
@@ -176,15 +182,42 @@ class GroupedMLP(nn.Module):
         return super()._apply(*args, **kwargs)
 
     def _engine_for(self, weight: Tensor) -> Engine:
+        return self._engine_on(weight.device, compute_dtype(weight))
+
+    def _engine_on(self, device: torch.device, dtype: torch.dtype) -> Engine:
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        problem = Problem(*sizes, self._activation, compute_dtype(weight), weight.device, self._fp8)
+        problem = Problem(*sizes, self._activation, dtype, device, self._fp8, self._interleave)
         return engine_for(self._requested_backend, problem, self._needs)
+
+    # What a subclass for some framework may change.
+
+    def _needs_for(self, bias: bool, delay_wgrad: bool) -> Needs:
+        return Needs(bias, delay_wgrad)
+
+    def _make_linear(self, *arguments: Any) -> GroupedLinear:
+        return GroupedLinear(*arguments)
+
+    def _weights(self) -> Weights:
+        return Weights(self.linear_fc1(), self.linear_fc2())
+
+    def _is_sharded(self) -> bool:
+        """Whether FSDP takes the gradients before `backward_dw()` could give them."""
+        return self.linear_fc1.sharded or self.linear_fc2.sharded
 
     def _check_backend(self) -> None:
         """Fail at construction, unless the layer may yet be moved to a GPU."""
-        weight = self.linear_fc1.first_weight()
-        if weight.is_cuda or not torch.cuda.is_available():
+        weight, may_fail = self.linear_fc1.first_weight(), self._requested_backend != "auto"
+        if (may_fail or self._fp8) and (weight.is_cuda or not torch.cuda.is_available()):
             self._engine_for(weight)
+
+
+def _check_interleave(size: int, activation: Activation, ffn_hidden_size: int) -> None:
+    require_positive_int("glu_interleave_size", size)
+    if not activation.gated or ffn_hidden_size % size:
+        raise SettingError(
+            f"glu_interleave_size={size} needs a gated activation and a width that is a multiple "
+            f"of it, not {activation.name!r} and {ffn_hidden_size}; change them, or unset it."
+        )
 
 
 def check_options(backend: str, layout: str, delay_wgrad: bool, fp8: str | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from moe_plugin.functional.delay import DelayedWgrad
-from moe_plugin.functional.gradients import Route, stream_of
+from moe_plugin.functional.gradients import TO_MAIN_GRAD, Route, stream_of
 
 
 class _Waiting(NamedTuple):
@@ -72,7 +72,7 @@ class WgradQueue:
         owned = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         # An optimizer that reads `main_grad` steps its own copies, so it could be any of them.
         parameters = self._waiting[0].wgrad.weights.flat()
-        if any(p in owned or Route.of(p) is Route.MAIN_GRAD for p in parameters):
+        if any(p in owned or Route.of(p) in TO_MAIN_GRAD for p in parameters):
             raise RuntimeError(
                 f"The optimizer would step without the experts' gradients from {len(self)} "
                 "backward pass(es); call backward_dw() once for each, call discard_wgrads() after "

@@ -1,31 +1,39 @@
 """`GroupedMLP` as the experts of Megatron's `MoELayer`."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from moe_plugin.backends.interface import whole_tensors
+from moe_plugin.backends import Needs
+from moe_plugin.backends.engine import require_capturable
+from moe_plugin.backends.interface import Weights
 from moe_plugin.errors import SettingError
+from moe_plugin.functional.gradients import is_under_megatron_fsdp
 from moe_plugin.layer.grouped_mlp import GroupedMLP
-from moe_plugin.megatron import precision, settings
+from moe_plugin.megatron import fsdp, offloading, precision, settings
 from moe_plugin.megatron.adoption import when_adopted
 from moe_plugin.megatron.compat.refit import explain_stacked_refits
+from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.dispatch_overlap import run_wgrad_beside_dispatch
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
-from moe_plugin.megatron.sharding import Offsets, Shard, extra_state
-from moe_plugin.megatron.support import check_settings
+from moe_plugin.megatron.linear import ExpertLinear
+from moe_plugin.megatron.sharding import GATE_FIRST, Offsets, extra_state
+from moe_plugin.megatron.support import check_settings, job_flags
 
 _LINEARS = ("linear_fc1", "linear_fc2")
 
 
 class FusedExperts(GroupedMLP):
     """One rank's experts. All communication is the dispatcher's, under tensor parallelism too."""
+
+    linear_fc1: ExpertLinear
+    linear_fc2: ExpertLinear
 
     def __init__(
         self,
@@ -42,74 +50,82 @@ class FusedExperts(GroupedMLP):
     ) -> None:
         layout = settings.resolve_layout(config, layout)
         check_settings(config, layout)
-        self._flat_optimizer = FlatOptimizerGuard(layout == "stacked", replaces_grouped)
-        self.config = config
-        self._deterministic = config.deterministic_mode
+        _check_tensor_parallel(config, pg_collection.expt_tp.size())
+        if getattr(job_flags(), "use_megatron_fsdp", False):
+            fsdp.check_checkpoints(config, layout == "stacked")
+        same_buffers = replaces_grouped and not precision.quantises_parameters(config)
+        self._flat_optimizer = FlatOptimizerGuard(layout == "stacked", same_buffers)
+        self.config, self._groups = config, pg_collection
         self.ep_group = pg_collection.ep
         self.tp_group = pg_collection.expt_tp
         self.dp_group = pg_collection.expt_dp
-        _check_tensor_parallel(config, self.tp_group.size())
+        self._offloads = offloading.is_asked_for(config)
+        self._capture = Capture.of(config)
+        self._replayed = self._capture is Capture.LAYER
+        delayed = delay_wgrad or settings.megatron_runs_wgrad(config)
+        if delayed and self._replayed:
+            warnings.warn(
+                "delay_wgrad: a layer's CUDA graph ends with its backward pass, so the experts' "
+                "gradients are computed there. Results are right.",
+                stacklevel=1,
+            )
+            delayed = False
 
-        on_gpu = torch.cuda.is_available() and not config.use_cpu_initialization
         super().__init__(
             num_local_experts,
             config.moe_latent_size or config.hidden_size,
             config.moe_ffn_hidden_size // self.tp_group.size(),
             **settings.activation_options(config),
             bias=config.add_bias_linear,
-            delay_wgrad=delay_wgrad or settings.megatron_runs_wgrad(config),
+            delay_wgrad=delayed,
             fp8=precision.resolve_recipe(config, fp8),
             backend=backend,
             layout=layout,
             dtype=config.params_dtype,
-            device=torch.cuda.current_device() if on_gpu else "cpu",
+            device=settings.initial_device(config),
+            glu_interleave_size=settings.interleave_size(config),
         )
-
-        # Without these, gradients are reduced over the wrong ranks or miscounted in their norm.
-        replicated_like_dense = (
-            self.ep_group.size() == 1 and self.tp_group.size() == pg_collection.tp.size()
-        )
-        for _, shard in self._shards():
-            shard.parameter.allreduce = replicated_like_dense  # type: ignore[attr-defined]
-            axis = shard.axis + shard.stacked
-            set_tensor_model_parallel_attributes(shard.parameter, True, axis, shard.halves)
 
         if layout == "stacked":
             explain_stacked_refits()
+        if precision.quantises_parameters(config):
+            precision.report_unquantised_parameters(self, config, pg_collection)
         self.register_load_state_dict_pre_hook(_drop_extra_state)
         changes_to_layer: list[Callable[[Any], None]] = []
-        if delay_wgrad and not settings.megatron_runs_wgrad(config):
+        if delayed and not settings.megatron_runs_wgrad(config):
             changes_to_layer.append(partial(run_wgrad_beside_dispatch, self))
-        if self._fp8 and config.first_last_layers_bf16:
-            changes_to_layer.append(partial(precision.spare_first_and_last_layers, self, config))
+        if self._fp8 and precision.spares_some_layers(config):
+            changes_to_layer.append(partial(precision.spare_if_asked, self, config))
         when_adopted(self, changes_to_layer)
 
     def reset_parameters(self) -> None:
-        if not self.config.perform_initialization:
-            return
-        # The CPU generator is in step across a pipeline stage, as Megatron's router needs too.
-        seeds = torch.randint(2**62, (2,), device="cpu").tolist()
-        methods = (self.config.init_method, self.config.output_layer_init_method)
-        for name, shard in self._shards():
-            linear, kind = name.split(".")
-            if kind.startswith("bias"):
-                torch.nn.init.zeros_(shard.parameter)
-            else:
-                shard.initialize(methods[_LINEARS.index(linear)], seeds[_LINEARS.index(linear)])
+        if self.config.perform_initialization:
+            # The CPU generator is in step across a pipeline stage, as Megatron's router needs too.
+            seeds = torch.randint(2**62, (2,), device="cpu").tolist()
+            self.linear_fc1.seed, self.linear_fc2.seed = seeds
+        super().reset_parameters()
 
     def forward(  # type: ignore[override]
         self, hidden_states: Tensor, tokens_per_expert: Tensor, probs: Tensor
     ) -> tuple[Tensor, None]:
         """Return the output, and None for the bias that `MoELayer` would otherwise have to add."""
-        if hasattr(self.linear_fc1.first_weight(), "__fsdp_param__"):
-            raise SettingError("use_megatron_fsdp is not supported by the fused experts; use DDP.")
         if self.config.moe_apply_probs_on_input:
             hidden_states = (hidden_states * probs[:, None]).to(hidden_states.dtype)
             probs = torch.ones_like(probs)
-        elif self.config.overlap_moe_expert_parallel_comm and self.num_experts == 1:
-            # With nothing to sort, this is the dispatch's own buffer, which the schedule frees.
-            hidden_states = hidden_states.clone()
-        return super().forward(hidden_states, tokens_per_expert, probs), None
+        elif not self._fp8 and settings.schedule_frees_input(self.config, self.num_experts):
+            hidden_states = hidden_states.clone()  # in FP8, backward has a quantised copy
+        run = partial(super().forward, tokens_per_expert=tokens_per_expert, probs=probs)
+        return self._hooked(run, hidden_states), None
+
+    def _hooked(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """With what Megatron's offloading and FSDP need around the call."""
+        fsdp.check_wrapped(self)
+        y = offloading.offloaded(run, x, self.config) if self._offloads else run(x)
+        if is_under_megatron_fsdp(self.linear_fc1.first_weight()):
+            fsdp.check_checkpoints(self.config, self.linear_fc1.stacked)
+            # It may gather a module's parameters for backward only when its output has a gradient.
+            y = self.linear_fc2(self.linear_fc1(y))
+        return y
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict | None = None
@@ -119,12 +135,14 @@ class FusedExperts(GroupedMLP):
         self._flat_optimizer.note_format(metadata)
 
         state: dict[str, Any] = {}
-        for name, shard in self._shards():
-            key = f"{prefix}experts.{name.rstrip('0123456789')}"
-            replica_id = (0, 0, self.dp_group.rank())
-            state[prefix + name] = shard.factory(key, sharded_offsets, replica_id, singleton)
         for linear in _LINEARS:
-            for expert in self._global_experts():
+            for name, shard in getattr(self, linear).shards():
+                key = f"{prefix}experts.{linear}.{name.rstrip('0123456789')}"
+                state[f"{prefix}{linear}.{name}"] = shard.factory(
+                    key, sharded_offsets, self.dp_group.rank(), singleton, GATE_FIRST in metadata
+                )
+        for linear in _LINEARS:
+            for expert in self.linear_fc1.global_experts:
                 state[f"{prefix}{linear}._extra_state{expert}"] = extra_state(
                     f"{prefix}experts.{linear}._extra_state",
                     self._flat_optimizer.mark(),
@@ -136,27 +154,36 @@ class FusedExperts(GroupedMLP):
                 )
         return state
 
-    def _global_experts(self) -> range:
-        first = self.ep_group.rank() * self.num_experts
-        return range(first, first + self.num_experts)
+    def _needs_for(self, bias: bool, delay_wgrad: bool) -> Needs:
+        return Needs(
+            bias,
+            delay_wgrad,
+            self.config.deterministic_mode,
+            captured=self._capture is not Capture.NONE,
+            count_alignment=settings.count_alignment(self.config),
+        )
 
-    def _shards(self) -> Iterator[tuple[str, Shard]]:
-        experts = self._global_experts()
-        for linear_name in _LINEARS:
-            linear, first = getattr(self, linear_name), linear_name == "linear_fc1"
-            for kind, tensors in zip(("weight", "bias"), linear.projection(), strict=True):
-                for index, parameter in enumerate(whole_tensors(tensors)):
-                    shard = Shard(
-                        parameter,
-                        experts=experts if linear.stacked else experts[index : index + 1],
-                        num_experts=self.config.num_moe_experts,
-                        stacked=linear.stacked,
-                        axis=1 if kind == "weight" and not first else 0,
-                        halves=self._activation.halves if first else 1,
-                        tp_rank=self.tp_group.rank(),
-                        tp_size=self.tp_group.size(),
-                    )
-                    yield f"{linear_name}.{kind}{'' if linear.stacked else index}", shard
+    def _make_linear(self, *arguments: Any) -> ExpertLinear:
+        is_fc1 = not hasattr(self, "linear_fc1")
+        return ExpertLinear(*arguments, config=self.config, groups=self._groups, is_fc1=is_fc1)
+
+    def _weights(self) -> Weights:
+        self.linear_fc1()
+        self.linear_fc2()
+        return Weights(self.linear_fc1.projection(), self.linear_fc2.projection())
+
+    def _is_sharded(self) -> bool:
+        """Under Megatron-FSDP, every schedule calls `backward_dw()` in time."""
+        return super()._is_sharded() and not is_under_megatron_fsdp(self.linear_fc1.first_weight())
+
+    def _check_backend(self) -> None:
+        """Now, on all ranks at once. At the first forward, each stage would wait for the last."""
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            device = torch.device(torch.cuda.current_device())
+        engine = self._engine_on(device, self.config.params_dtype)
+        if self._needs.captured:
+            require_capturable(engine)
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

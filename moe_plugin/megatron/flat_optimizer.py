@@ -20,8 +20,9 @@ _MARK_SHAPE = (0, 1)
 
 
 class FlatOptimizerGuard:
-    def __init__(self, stacked: bool, replaces_grouped: bool) -> None:
-        self._stacked, self._replaces_grouped = stacked, replaces_grouped
+    def __init__(self, stacked: bool, same_buffers: bool) -> None:
+        """`same_buffers` says that the replaced experts' parameters lie as `per_expert`'s do."""
+        self._stacked, self._same_buffers = stacked, same_buffers
         self._format: str | None = None
         flags = job_flags()
         if (
@@ -47,7 +48,7 @@ class FlatOptimizerGuard:
         if self._format is None or (flags and (flags.no_load_optim or flags.finetune)):
             return
         marked = all(getattr(state, "shape", None) == _MARK_SHAPE for state in extra_states)
-        if self._stacked or not (marked or self._replaces_grouped):
+        if self._stacked or not (marked or self._same_buffers):
             raise SettingError(
                 f"The checkpoint's optimizer state is in the {self._format} format, which follows "
                 "another order of parameters and would load scrambled. Save it once more from the "
@@ -62,9 +63,10 @@ class FlatOptimizerGuard:
                 f"{problem}, which no other experts share with layout='stacked'. Pass "
                 "--dist-ckpt-optim-fully-reshardable, or use layout='per_expert'."
             )
-        if not self._replaces_grouped:
+        if not self._same_buffers:
             warnings.warn(
-                f"{problem}: SequentialMLP would load this job's checkpoints scrambled. Pass "
+                f"{problem}: SequentialMLP would load this job's checkpoints scrambled, and "
+                "experts with quantised parameters not at all. Pass "
                 "--dist-ckpt-optim-fully-reshardable to keep the way back open.",
                 stacklevel=1,
             )

@@ -7,6 +7,7 @@ forward cannot differ from the first.
 import functools
 import os
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -43,8 +44,9 @@ def _megatrons_recipe(config: TransformerConfig) -> str | None:
     scaling = getattr(scaling, "value", scaling)  # an enum or a string
     if (recipe := recipe_named(scaling, config.fp8)) is None:
         raise SettingError(
-            f"{field}={scaling!r} is not supported by the fused experts; use blockwise, give them "
-            "a recipe of their own with the plugin's fp8 option, or use Megatron's own experts."
+            f"{field}={scaling!r} is not supported by the fused experts; use tensorwise or "
+            "blockwise, keep it for the other layers and give the experts the plugin's option "
+            "fp8=blockwise, or use Megatron's own experts."
         )
     return recipe
 
@@ -55,21 +57,69 @@ def recipe_named(scaling: str, fp8_format: str | None) -> str | None:
     return name if name in RECIPES else None
 
 
-def spare_first_and_last_layers(experts: GroupedMLP, config: TransformerConfig, layer: Any) -> None:
-    """Honour `first_last_layers_bf16`, now or when `layer`, their `MoELayer`, learns its number."""
-    if getattr(layer, "is_mtp_layer", False):  # numbered apart, and never spared by Megatron
+def spares_some_layers(config: TransformerConfig) -> bool:
+    return config.first_last_layers_bf16 or getattr(config, "keep_mtp_in_bf16", False)
+
+
+def spare_if_asked(experts: GroupedMLP, config: TransformerConfig, layer: Any) -> None:
+    """Turn FP8 off, now or when `layer`, their `MoELayer`, learns its number."""
+    if getattr(layer, "is_mtp_layer", False):  # numbered apart
+        if getattr(config, "keep_mtp_in_bf16", False):
+            _spare(experts)
         return
     layer.set_layer_number = functools.partial(_numbered, experts, config, layer.set_layer_number)
     if layer.layer_number is not None:
-        _spare_if_asked(experts, config, layer.layer_number)
+        _spare_if_first_or_last(experts, config, layer.layer_number)
 
 
 def _numbered(experts: GroupedMLP, config: Any, set_layer_number: Callable, number: int) -> None:
     set_layer_number(number)
-    _spare_if_asked(experts, config, number)
+    _spare_if_first_or_last(experts, config, number)
 
 
-def _spare_if_asked(experts: GroupedMLP, config: TransformerConfig, number: int) -> None:
+def _spare_if_first_or_last(experts: GroupedMLP, config: TransformerConfig, number: int) -> None:
     # 0.16 marks multi-token prediction layers only by numbers beyond the last.
     if number <= config.num_layers and is_first_last_bf16_layer(config, number - 1):
-        experts._fp8 = None
+        _spare(experts)
+
+
+def _spare(experts: GroupedMLP) -> None:
+    experts._fp8 = None
+    experts._check_backend()
+
+
+def quantises_parameters(config: TransformerConfig) -> bool:
+    return config.fp8_param or getattr(config, "fp4_param", False)
+
+
+_unreported: "weakref.WeakSet[GroupedMLP]" = weakref.WeakSet()
+
+
+def report_unquantised_parameters(experts: GroupedMLP, config: Any, groups: Any) -> None:
+    """At the first forward, when all of the rank's layers are built. One rank of a stage speaks."""
+
+    def report(*_: Any) -> None:
+        hook.remove()
+        if not _unreported:
+            return
+        shapes = [
+            (
+                layer.num_experts * layer.hidden_size * layer.ffn_hidden_size,
+                layer._activation.halves,
+            )
+            for layer in _unreported
+        ]
+        _unreported.clear()
+        gib = sum(size * (halves + 1) for size, halves in shapes) / 2**30
+        name, itemsize = ("fp8_param", 1) if config.fp8_param else ("fp4_param", 0.5)
+        kept = config.params_dtype.itemsize
+        warnings.warn(
+            f"{name}=True does not reach the fused experts, whose weights stay "
+            f"{config.params_dtype}: {kept * gib:.3g} GiB on each rank of this stage, up to "
+            f"{(kept - itemsize) * gib:.3g} GiB more than quantised ones.",
+            stacklevel=1,
+        )
+
+    if not any(group.rank() for group in (groups.ep, groups.expt_tp, groups.expt_dp)):
+        _unreported.add(experts)
+        hook = experts.register_forward_pre_hook(report)

@@ -3,12 +3,16 @@
 import warnings
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from megatron.core import activations
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron.versions import megatron_at_least
 
 ACTIVATION_FUNCS = {
     "silu": F.silu,
@@ -22,6 +26,7 @@ _ACTIVATIONS = {
     (F.silu, True): "swiglu",
     (F.gelu, True): "geglu",
     (quick_gelu, True): "quick_geglu",
+    (activations.quick_gelu, True): "quick_geglu",
     (F.gelu, False): "gelu",
     (squared_relu, False): "squared_relu",
 }
@@ -63,6 +68,39 @@ def resolve_layout(config: TransformerConfig, requested: str | None) -> str:
                 raise SettingError(f"layout='per_expert' contradicts {name}=True; unset one.")
             return "stacked"
     return requested or "per_expert"
+
+
+def interleave_size(config: TransformerConfig) -> int | None:
+    return (
+        getattr(config, "moe_mlp_glu_interleave_size", None) if config.gated_linear_unit else None
+    )
+
+
+def initial_device(config: TransformerConfig) -> str | int:
+    if config.use_cpu_initialization:
+        return "cpu"
+    if config.init_model_with_meta_device:
+        return "meta"
+    return torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+
+
+def _delivers_sorted_rows(config: TransformerConfig) -> bool:
+    """Whether the dispatch's own buffer goes to the experts, padded as their recipe needs."""
+    is_flex = config.moe_token_dispatcher_type == "flex"
+    return is_flex and config.moe_flex_dispatcher_backend in ("hybridep", "ncclep")
+
+
+def count_alignment(config: TransformerConfig) -> int:
+    return (_delivers_sorted_rows(config) and get_align_size_for_quantization(config)) or 1
+
+
+def schedule_frees_input(config: TransformerConfig, num_local_experts: int) -> bool:
+    """Whether the 1F1B overlap empties the experts' input after forward, whoever has saved it."""
+    if not config.overlap_moe_expert_parallel_comm or megatron_at_least("0.20.1"):
+        return False
+    if _delivers_sorted_rows(config):
+        return bool(config.fp8 or config.fp4)
+    return num_local_experts == 1  # with nothing to sort, it is the dispatch's own buffer
 
 
 def megatron_runs_wgrad(config: TransformerConfig) -> bool:

@@ -2,8 +2,10 @@
 
 Checkpoint keys and shapes are those that `SequentialMLP` and `TEGroupedMLP` share:
 `experts.linear_fc1.weight` is `[experts, 2F, H]`, with all gate rows before all linear rows.
+Interleaved rows are cut as they lie, as by `TEGroupedMLP`: Megatron's trainers reorder them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +16,17 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
 )
+from megatron.core.utils import to_local_if_dtensor
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from moe_plugin.backends.interleaving import gate_first, interleaved
+from moe_plugin.errors import SettingError
 
 # For each leading axis of a checkpoint tensor: (axis, this rank's index, number of indices).
 Offsets = tuple[tuple[int, int, int], ...]
+# In the metadata of a trainer that does not reorder them, and leaves that to the experts.
+GATE_FIRST = "moe_plugin_gate_first"
 
 
 @dataclass(frozen=True)
@@ -30,69 +39,103 @@ class Shard:
     stacked: bool
     axis: int  # of one expert's tensor, along which it is cut
     halves: int  # gate and linear rows are each cut on their own
+    interleave: int | None
     tp_rank: int
     tp_size: int
-
-    def by_expert(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-        return zip(self.experts, tensor if self.stacked else [tensor], strict=True)
 
     @torch.no_grad()
     def initialize(self, init_method: Callable[[Tensor], Any], seed: int) -> None:
         """Draw each expert whole, from a seed of its own, so that no layout changes its values."""
-        device = self.parameter.device
+        parameter, device = self.parameter, self.parameter.device
+        target = parameter
+        if isinstance(parameter, DTensor):
+            target = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         on_gpu = device.type == "cuda"
         generator = (
             torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
         state = generator.get_state()
-        for expert, local in self.by_expert(self.parameter):
+        for expert, local in zip(self.experts, target if self.stacked else [target], strict=True):
             shape = list(local.shape)
             shape[self.axis] *= self.tp_size
             whole = torch.empty(shape, dtype=torch.float32, device=device)
             generator.manual_seed(seed + expert)
             init_method(whole)
             pieces = whole.chunk(self.halves * self.tp_size, self.axis)
-            local.copy_(torch.cat(pieces[self.tp_rank :: self.tp_size], self.axis))
+            ours = torch.cat(pieces[self.tp_rank :: self.tp_size], self.axis)
+            local.copy_(interleaved(ours, self.interleave) if self.interleave else ours)
         generator.set_state(state)
+        if isinstance(parameter, DTensor):
+            places = parameter.device_mesh, parameter.placements
+            parameter.copy_(distribute_tensor(target, *places, src_data_rank=None))
 
     def factory(
-        self, key: str, offsets: Offsets, replica_id: tuple[int, ...], singleton: bool
+        self, key: str, offsets: Offsets, dp_rank: int, singleton: bool, reorder: bool
     ) -> ShardedTensorFactory:
         """The checkpoint entry. It holds the parameter itself: optimizers find it by identity."""
+        data, block = to_local_if_dtensor(self.parameter), self.interleave if reorder else None
+        part, parts = self._part_under_fsdp()
 
         # Megatron calls this again on each optimizer state, with another key and tensor.
         @torch.no_grad()
         def split(key: str, tensor: Tensor, replica_id: Any, flattened_range: Any) -> list[Any]:
             if flattened_range is not None:
                 raise ValueError(f"{key} is flattened; save the optimizer as fully_reshardable.")
+            tensor = gate_first(tensor, block, int(self.stacked)) if block else tensor
             pieces = []
-            for expert, local in self.by_expert(tensor):
+            for expert, piece, row, rows in self._pieces(tensor, part, parts):
                 name, leading = _locate(key, offsets, expert, self.num_experts, singleton)
-                for half, piece in enumerate(local.chunk(self.halves, self.axis)):
-                    if singleton:
-                        suffix = ("_w", "_v")[half] if self.halves == 2 else ""
-                        cut = (self.tp_rank, self.tp_size)
-                    else:
-                        suffix = ""
-                        cut = (half * self.tp_size + self.tp_rank, self.halves * self.tp_size)
-                    pieces.append(
-                        ShardedTensor.from_rank_offsets(
-                            name + suffix,
-                            piece,
-                            *leading,
-                            (len(leading) + self.axis, *cut),
-                            replica_id=replica_id,
-                            prepend_axis_num=len(leading),
-                        )
+                half, row, rows = *divmod(row, rows // self.halves), rows // self.halves
+                cuts = [(row, rows), (0, 1)][: piece.dim()]
+                index, count = cuts[self.axis]
+                cuts[self.axis] = (self.tp_rank * count + index, self.tp_size * count)
+                if singleton and self.halves == 2:
+                    name += ("_w", "_v")[half]
+                else:
+                    cuts[0] = (half * cuts[0][1] + cuts[0][0], self.halves * cuts[0][1])
+                pieces.append(
+                    ShardedTensor.from_rank_offsets(
+                        name,
+                        piece,
+                        *leading,
+                        *((len(leading) + axis, *cut) for axis, cut in enumerate(cuts)),
+                        replica_id=replica_id,
+                        prepend_axis_num=len(leading),
                     )
+                )
             return pieces
 
         @torch.no_grad()
         def merge(pieces: list[Tensor]) -> Tensor:
-            # Halves are only ever cut along axis 0, so the pieces lie end to end.
-            return torch.cat(pieces).view(self.parameter.shape)
+            tensor = torch.cat(pieces).view(data.shape)
+            return interleaved(tensor, block, int(self.stacked)) if block else tensor
 
-        return ShardedTensorFactory(key, self.parameter, split, merge, replica_id)
+        return ShardedTensorFactory(key, data, split, merge, (0, 0, dp_rank if parts == 1 else 0))
+
+    def _pieces(
+        self, tensor: Tensor, part: int, parts: int
+    ) -> Iterator[tuple[int, Tensor, int, int]]:
+        """Views, end to end, that each lie in one half: (expert, piece, its place, of how many)."""
+        if self.stacked:
+            for expert, local in zip(self.experts[part * len(tensor) :], tensor, strict=False):
+                for half, piece in enumerate(local.chunk(self.halves)):
+                    yield expert, piece, half, self.halves
+            return
+        count = math.lcm(parts, self.halves)
+        for index, piece in enumerate(tensor.chunk(count // parts)):
+            yield self.experts[0], piece, part * count // parts + index, count
+
+    def _part_under_fsdp(self) -> tuple[int, int]:
+        """FSDP2 cuts the first axis once more: this rank's part, and the number of parts."""
+        if not isinstance(self.parameter, DTensor):
+            return 0, 1
+        mesh, size = self.parameter.device_mesh, self.parameter.shape[0]
+        if size % mesh.size():
+            raise SettingError(
+                f"FSDP2 cuts the experts' {tuple(self.parameter.shape)} parameter unevenly over "
+                f"{mesh.size()} ranks, which cannot be saved; use a number that divides {size}."
+            )
+        return mesh.get_local_rank(), mesh.size()
 
 
 def extra_state(

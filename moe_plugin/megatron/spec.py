@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from megatron.core import parallel_state
@@ -16,10 +17,12 @@ from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_mlp import check_options
 from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.experts import FusedExperts
+from moe_plugin.megatron.in_place_of import InPlaceOf
 from moe_plugin.megatron.versions import megatron_at_least
 
 Spec = TypeVar("Spec")
 _OPTIONS = "MOE_PLUGIN_OPTIONS"
+_SPEC_FIELD = "transformer_layer_spec"
 
 
 def with_fused_experts(
@@ -30,13 +33,14 @@ def with_fused_experts(
     delay_wgrad: bool = False,
     fp8: str | None = None,
 ) -> Spec:
-    """Return a copy of a layer or block spec in which every MoE layer has the fused experts.
+    """Return a copy of a spec or a model config in which every MoE layer has the fused experts.
 
     Sizes, activation, bias, dtype and initialisation come from the `TransformerConfig` when the
     model is built. Routers, dispatchers and shared experts stay Megatron's own.
 
     Args:
-        spec: A `ModuleSpec`, a block's submodules, or a list of them.
+        spec: A `ModuleSpec`, a block's submodules, or a list of them; or a model config or
+            provider of Megatron's or Megatron-Bridge's.
         backend: As for `GroupedMLP`.
         layout: As for `GroupedMLP`. By default "per_expert", which has `TEGroupedMLP`'s
             parameters, unless the config sets `moe_single_grouped_weight` or `_bias`.
@@ -48,6 +52,12 @@ def with_fused_experts(
     # We tell users to save in that format. Here, because a pipeline stage may build no experts.
     repair_reshardable_state()
     options = {"backend": backend, "layout": layout, "delay_wgrad": delay_wgrad, "fp8": fp8}
+    if dataclasses.is_dataclass(spec) and _SPEC_FIELD in vars(spec):
+        return _copy_with(spec, {_SPEC_FIELD: _fused_field(vars(spec)[_SPEC_FIELD], options)})
+    return _fused(spec, options)
+
+
+def _fused(spec: Any, options: dict[str, Any]) -> Any:
     fused = _replace_experts(spec, options)
     if fused is spec and not _is_pipeline_stage(spec):
         raise SettingError(
@@ -57,23 +67,55 @@ def with_fused_experts(
     return copy.copy(fused)
 
 
-def gpt_spec(model_config: Any, vp_stage: int | None = None) -> Any:
+def _fused_field(field: Any, options: dict[str, Any]) -> Any:
+    """A model config holds a spec, a function that makes one, or None for Megatron's."""
+    if isinstance(field, InPlaceOf):
+        field = field.original
+    if field is None:
+        from megatron.training.models.gpt import default_layer_spec
+
+        field = default_layer_spec
+    if isinstance(field, ModuleSpec) or not callable(field):
+        return _fused(field, options)
+    return InPlaceOf(field).calling(functools.partial(_fused_result, field, options))
+
+
+def _fused_result(make: Callable, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _fused(make(*args, **kwargs), options)
+
+
+class _GptSpec:
     """For `--spec moe_plugin.megatron gpt_spec`: the spec that the job has anyway, fused.
 
     The environment variable MOE_PLUGIN_OPTIONS holds the arguments of `with_fused_experts`, as in
     "backend=triton,delay_wgrad=true".
     """
-    if not megatron_at_least("0.19"):
-        raise SettingError(
-            "gpt_spec needs megatron-core 0.19 or later; call with_fused_experts in the job's "
-            "model builder instead."
-        )
-    from megatron.training.models.gpt import default_layer_spec
 
-    if not model_config.transformer.num_moe_experts:
-        raise SettingError("gpt_spec has no MoE layer to fuse; pass --num-experts, or drop --spec.")
-    options = parse_options(os.environ.get(_OPTIONS, ""))
-    return with_fused_experts(default_layer_spec(model_config, vp_stage), **options)
+    # Not a function, whose name a checkpoint's run_config.yaml would hold and its loaders refuse.
+    # An object with no name is left out, so they take Megatron's default, which has the same keys.
+
+    def __call__(self, model_config: Any, vp_stage: int | None = None) -> Any:
+        if not megatron_at_least("0.19"):
+            raise SettingError(
+                "gpt_spec needs megatron-core 0.19 or later; call with_fused_experts in the job's "
+                "model builder instead."
+            )
+        if not hasattr(model_config, "transformer"):
+            raise SettingError(
+                f"gpt_spec would take the place of this {type(model_config).__name__}'s own "
+                "layers; write cfg.model = with_fused_experts(cfg.model) instead."
+            )
+        from megatron.training.models.gpt import default_layer_spec
+
+        if not model_config.transformer.num_moe_experts:
+            raise SettingError(
+                "gpt_spec has no MoE layer to fuse; pass --num-experts, or drop --spec."
+            )
+        options = parse_options(os.environ.get(_OPTIONS, ""))
+        return with_fused_experts(default_layer_spec(model_config, vp_stage), **options)
+
+
+gpt_spec = _GptSpec()
 
 
 def parse_options(text: str) -> dict[str, Any]:
@@ -101,15 +143,17 @@ def _is_pipeline_stage(spec: Any) -> bool:
 
 def _fused_entry(replaced: Any, options: dict[str, Any]) -> Any:
     # An entry is a ModuleSpec in 0.16, and a callable from 0.17.
+    if isinstance(replaced, InPlaceOf):
+        replaced = replaced.original
     is_spec = isinstance(replaced, ModuleSpec)
     builder = replaced.module if is_spec else getattr(replaced, "func", replaced)
     if builder is FusedExperts:
-        grouped = (replaced.params if is_spec else replaced.keywords)["replaces_grouped"]
+        grouped = replaced.params["replaces_grouped"]
     else:
         grouped = isinstance(builder, type) and issubclass(builder, TEGroupedMLP)
     options = options | {"replaces_grouped": grouped}
     if megatron_at_least("0.17"):
-        return functools.partial(FusedExperts, **options)
+        return InPlaceOf(replaced).calling(functools.partial(FusedExperts, **options))
     return ModuleSpec(module=FusedExperts, params=options)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron import fsdp
 
 
 class Rule(NamedTuple):
@@ -23,7 +24,7 @@ RULES = (
     Rule(
         "use_transformer_engine_op_fuser moe_use_grouped_tensor",
         "warned",
-        "it tunes the experts that were replaced, and may pad rows that need no padding",
+        "it has the dispatcher pad rows, which only TE's fused MLP needs",
     ),
     Rule(
         "moe_use_legacy_grouped_gemm",
@@ -32,9 +33,9 @@ RULES = (
     ),
     Rule("cpu_offloading", "warned", "the experts' activations may stay on the GPU"),
     Rule(
-        "fp8_param fp4_param activation_func_fp8_input_store",
+        "activation_func_fp8_input_store",
         "refused",
-        "the experts keep their weights and h unquantised",
+        "the experts keep h unquantised",
     ),
     Rule(
         "fp8_recipe_attrs fp4_recipe_attrs use_kitchen quant_recipe",
@@ -53,15 +54,10 @@ RULES = (
         "refused",
         "the experts have no such activation",
     ),
-    Rule(
-        "moe_mlp_glu_interleave_size",
-        "refused",
-        "the experts keep all gate rows before all linear rows",
-    ),
     Rule("batch_invariant_mode", "refused", "the experts do not promise batch invariance"),
     Rule(
         "moe_megakernel_backend moe_virtual_expert_load_balance moe_ncclep_zero_copy "
-        "moe_paged_stash moe_training_matches_inference --moe-use-upcycling",
+        "moe_training_matches_inference --moe-use-upcycling",
         "refused",
         "it depends on the internals of Megatron's own experts",
     ),
@@ -78,22 +74,12 @@ RULES = (
         lambda name: name == "inference_optimized",
     ),
     Rule(
-        "offload_modules",
+        "moe_paged_stash",
         "refused",
-        "expert_fc1, moe_act and fused_group_mlp need Megatron's own experts",
-        lambda modules: bool({"expert_fc1", "moe_act", "fused_group_mlp"} & {*modules}),
+        "it pages the buffers of Megatron's own experts; to save memory, lower "
+        "moe_expert_rank_capacity_factor or add fused_group_mlp to offload_modules",
     ),
-    Rule(
-        "init_model_with_meta_device --use-megatron-fsdp --use-torch-fsdp2",
-        "refused",
-        "the experts work with Megatron's DDP, not with FSDP",
-    ),
-    Rule(
-        "cuda_graph_impl",
-        "refused",
-        "Megatron's CUDA graphs are not supported",
-        lambda name: name != "none",
-    ),
+    Rule("--megatron-fsdp-version", "refused", fsdp.SECOND_VERSION, lambda version: version == 2),
     Rule(
         "--optimizer",
         "refused if stacked",

@@ -47,6 +47,29 @@ def test_clamp_and_linear_offset(backend, activation):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_interleaved_gate_and_up(backend, layout):
+    layer = make_layer(backend, experts=3, glu_interleave_size=8, layout=layout)
+    batch = make_batch(layer, [5, 0, 19], surplus=3)
+    check_step(layer, batch)
+    give_main_grads(layer, fill=1.0)
+    batch.step(layer)
+    wanted = {name: 1 + grad for name, grad in expected_parameter_grads(layer, batch).items()}
+    assert_matches(main_grads(layer), wanted, dtype_of(layer))
+
+
+def test_weights_may_move_between_forward_and_backward(backend):
+    """As under FSDP, whose old buffer then holds another layer."""
+    layer = make_layer(backend, experts=2, layout="per_expert")
+    batch = make_batch(layer, [5, 9])
+    wanted, y = expected(layer, batch), batch.forward(layer)
+    for parameter in layer.parameters():
+        old, parameter.data = parameter.data, parameter.data.clone()
+        old.fill_(torch.nan)
+    y.backward(batch.dy)
+    assert_matches({"x": batch.x.grad}, {"x": wanted["x"]}, dtype_of(layer))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, True), (torch.float16, False)])
 def test_full_size_tiles_with_ragged_edges_in_every_dimension(backend, dtype, bias, layout):
     layer = make_layer(backend, 3, hidden=264, ffn=264, bias=bias, dtype=dtype, layout=layout)

@@ -80,3 +80,10 @@ def test_wrong_main_grad(main_grad):
     layer.linear_fc2.weight.main_grad = main_grad
     with pytest.raises(ValueError, match=re.escape(f"{main_grad.dtype} {tuple(main_grad.shape)}")):
         step(layer)
+
+
+@pytest.mark.parametrize("options", [{"activation": "gelu"}, {"ffn_hidden_size": 12}], ids=str)
+def test_interleaving_needs_gating_and_whole_blocks(options):
+    sizes = {"num_experts": 2, "hidden_size": 8, "ffn_hidden_size": 8}
+    with pytest.raises(ValueError, match="glu_interleave_size=8 needs a gated activation and a"):
+        GroupedMLP(**sizes | options, glu_interleave_size=8)

@@ -7,7 +7,7 @@ import torch
 
 from moe_plugin.errors import SettingError
 from tests.megatron.test_settings import build
-from tests.support.cases import main_grads, make_batch, stacked
+from tests.support.cases import grads, main_grads, make_batch, stacked
 from tests.support.fp8_cases import FROM_THE_RECIPE, assert_within, by_the_recipe
 from tests.support.moe_layer import SETTINGS, moe_layer, with_ddp
 from tests.support.ranks import on_ranks
@@ -94,18 +94,67 @@ def test_first_and_last_layers_stay_unquantised_across_pipeline_stages():
 @pytest.mark.parametrize(
     ("marks", "recipe"),
     [
+        ({"layer_number": 1, "is_mtp_layer": True, "keep_mtp_in_bf16": True}, None),
         ({"layer_number": 1}, None),
         ({"layer_number": 2}, "blockwise"),  # beyond the last, as in 0.16
         ({"layer_number": 1, "is_mtp_layer": True}, "blockwise"),
     ],
     ids=str,
 )
-def test_multi_token_prediction_layers_are_not_spared(marks, recipe):
-    experts = build(recipe="blockwise", first_last_layers_bf16=True)
+def test_multi_token_prediction_layers_are_spared_only_by_their_own_setting(marks, recipe):
+    experts = build(recipe="blockwise", first_last_layers_bf16=True, **marks)
     layer = torch.nn.Module()
     vars(layer).update(marks, set_layer_number=None)
     layer.experts = experts
     assert f"fp8={recipe!r}" in repr(experts)
+
+
+def run_in_a_node_of_the_1f1b_schedule(backend, recipe, **fields):
+    """As under HybridEP, which hands the experts the node's own input."""
+    from megatron.core.pipeline_parallel.utils import ScheduleNode
+
+    fields |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"}
+    fields |= {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}
+    experts = build(
+        fp8="e4m3", fp8_recipe=recipe or "blockwise", hidden_size=128, backend=backend, **fields
+    )
+    experts._fp8 = recipe  # None in a layer that is spared
+    batch = make_batch(experts, [5, 9])
+    wanted = results_with_delay(experts, lambda: batch.forward(experts)[0].backward(batch.dy))
+    node = ScheduleNode(
+        lambda x: experts(x, batch.counts, batch.probs)[0],
+        *(torch.cuda.Stream(), torch.cuda.Event()),
+        free_input=True,
+    )
+
+    def through_the_node():
+        node.forward(batch.x.detach().clone().requires_grad_())
+        node.backward(batch.dy.clone())
+
+    torch.testing.assert_close(
+        results_with_delay(experts, through_the_node), wanted, rtol=0, atol=0
+    )
+
+
+def results_with_delay(experts, run):
+    experts.zero_grad()
+    run()
+    experts.backward_dw()
+    return grads(experts)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("recipe", [None, "blockwise"])
+def test_the_1f1b_schedule_may_free_the_input_in_an_fp8_job(recipe):
+    on_ranks(1, run_in_a_node_of_the_1f1b_schedule, "torch", recipe)
+
+
+def test_fp4_param_is_accepted_and_its_cost_is_told_once():
+    layers = [build(fp4_param=True, params_dtype=torch.bfloat16) for _ in range(3)]
+    gib = 3 * 2 * 3 * 16 * 8 / 2**30
+    with pytest.warns(UserWarning, match=f"fp4_param=True .* up to {1.5 * gib:.3g} GiB") as caught:
+        [make_batch(layer, [1, 1]).forward(layer) for layer in layers * 2]
+    assert len(caught) == 1
 
 
 def step_twice_under_megatrons_optimizer():

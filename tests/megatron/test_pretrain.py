@@ -7,8 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
+from moe_plugin.megatron import gpt_spec
 from moe_plugin.megatron.versions import megatron_at_least
+from tests.support.moe_layer import SETTINGS
 from tests.support.training import ROOT, assert_same_curve
 
 pytestmark = [
@@ -53,11 +56,37 @@ def curve(flags, options="", experts="FusedExperts", delayed=False):
     return steps
 
 
+def loaded_by_megatron(model):
+    from megatron.training.models.base import ModelConfig
+
+    return ModelConfig.from_dict(model)
+
+
+@pytest.mark.skipif(not megatron_at_least("0.21"), reason="older releases save no callable")
+def test_a_config_that_names_the_first_releases_spec_loads_once_that_is_allowed(monkeypatch):
+    from megatron.core.transformer import TransformerConfig
+    from megatron.training.config.instantiate_utils import target_allowlist
+    from megatron.training.models.gpt import GPTModelConfig
+
+    name = "moe_plugin.megatron.spec.gpt_spec"
+    model = GPTModelConfig(transformer=TransformerConfig(**SETTINGS)).as_dict()
+    model["transformer_layer_spec"] = {"_target_": name, "_call_": False}
+    monkeypatch.setattr(target_allowlist, "_allowed_exact", set())
+    target_allowlist.add_exact(name)
+    assert loaded_by_megatron(model).transformer_layer_spec is gpt_spec
+
+
 def test_one_flag_continues_a_stock_job_and_dropping_it_goes_back(tmp_path):
     stock, fused = tmp_path / "stock", tmp_path / "fused"
     wanted = curve(f"{RESHARDABLE} --save {stock}", experts="SequentialMLP")
     flags = f"{RESHARDABLE} {SPEC} --load {stock} --ckpt-step 2 --save {fused}"
     assert_same_curve(curve(flags, "delay_wgrad=true", delayed=True), wanted[2:])
+    for saved in fused.glob("iter_*/run_config.yaml"):
+        assert "moe_plugin" not in yaml.safe_dump(
+            model := yaml.safe_load(saved.read_text())["model"]
+        )
+        assert loaded_by_megatron(model).transformer_layer_spec is None
+    assert not megatron_at_least("0.21") or list(fused.glob("iter_*/run_config.yaml"))
     back = curve(f"{RESHARDABLE} --load {fused} --ckpt-step 4", experts="SequentialMLP")
     assert_same_curve(back, wanted[4:])
 

@@ -7,18 +7,23 @@ import sys
 import types
 
 import pytest
+import torch
 import torch.nn.functional as F
+from megatron.core import activations
+from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 
 from moe_plugin.errors import SettingError
+from moe_plugin.layer import grouped_mlp
+from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.support import RULES
 from moe_plugin.megatron.versions import megatron_at_least
 from tests.support.training import ROOT
 
 
-def build(layout=None, tensor_parallel=1, recipe=None, **fields):
+def build(layout=None, tensor_parallel=1, recipe=None, backend="auto", **fields):
     """Fields are set after Megatron's own checks, many of which demand Transformer Engine."""
     config = TransformerConfig(
         num_layers=1,
@@ -35,7 +40,7 @@ def build(layout=None, tensor_parallel=1, recipe=None, **fields):
         types.SimpleNamespace(size=lambda n=n: n, rank=lambda: 0) for n in (1, tensor_parallel)
     )
     groups = types.SimpleNamespace(ep=one, expt_tp=split, expt_dp=one, tp=split)
-    options = {"backend": "auto", "layout": layout, "delay_wgrad": False, "fp8": recipe}
+    options = {"backend": backend, "layout": layout, "delay_wgrad": False, "fp8": recipe}
     return FusedExperts(2, config, groups, **options, replaces_grouped=True)
 
 
@@ -52,8 +57,7 @@ VALUES = {
     "moe_dispatch_fwd_dtype": "mxfp8",
     "expert_gtp_weight_remat_size": 2,
     "transformer_impl": "inference_optimized",
-    "offload_modules": ["core_attn", "moe_act"],
-    "cuda_graph_impl": "local",
+    "--megatron-fsdp-version": 2,
     "--optimizer": "muon",
 }
 
@@ -153,6 +157,69 @@ def test_settings_that_shape_the_layer():
     assert not build().need_backward_dw()
     assert build(delay_wgrad_compute=True).need_backward_dw()
     assert build(overlap_dispatch_backward_with_experts_wgrad=True).need_backward_dw()
+
+
+def test_either_of_megatrons_quick_gelus_is_taken():
+    for module in (activations, fused_bias_geglu):
+        assert "quick_geglu" in repr(build(activation_func=module.quick_gelu))
+
+
+@pytest.mark.parametrize(("dense", "expert"), [(1, True), (2, False)])
+def test_dense_weight_remat_puts_the_experts_in_their_own_group(dense, expert):
+    experts = build(gtp_weight_remat_size=dense, expert_gtp_weight_remat_size=1)
+    assert {parameter.allreduce for parameter in experts.parameters()} == {expert}
+
+
+def test_parameters_keep_their_marks_and_values_when_they_leave_the_meta_device():
+    torch.manual_seed(0)
+    wanted = build(tensor_parallel=2, add_bias_linear=False).state_dict()
+    torch.manual_seed(0)
+    meta = {"init_model_with_meta_device": True, "use_cpu_initialization": False}
+    experts = build(tensor_parallel=2, add_bias_linear=False, **meta).to_empty(device="cpu")
+    assert [p.partition_dim for p in experts.parameters() if p.allreduce] == [0, 0, 1, 1]
+    for linear in experts.children():
+        linear.reset_parameters()
+    torch.testing.assert_close(experts.state_dict(), wanted, rtol=0, atol=0)
+
+
+def test_the_backend_is_chosen_and_checked_for_the_gpu_when_the_model_is_built(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("cuda", 3))
+    monkeypatch.setattr(grouped_mlp, "engine_for", lambda _, problem, __: chosen.append(problem))
+    assert build(params_dtype=torch.bfloat16).linear_fc1.weight0.is_cpu
+    assert [(problem.device, problem.dtype) for problem in chosen] == [
+        (torch.device("cuda", 3), torch.bfloat16)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("impl", "modules", "capture"),
+    [
+        ("none", ["moe"], "NONE"),
+        ("transformer_engine", ["attn", "moe_router", "moe_preprocess"], "NONE"),
+        ("transformer_engine", ["attn", "moe"], "LAYER"),
+        ("transformer_engine", [], "LAYER"),
+        ("local", ["moe_router"], "NONE"),
+        ("local", ["attn"], "LAYER"),
+        ("local", ["full_iteration"], "ITERATION"),
+        ("full_iteration", [], "ITERATION"),
+    ],
+    ids=str,
+)
+def test_which_graphs_hold_the_experts(impl, modules, capture):
+    config = build().config
+    field = "cuda_graph_modules" if hasattr(config, "cuda_graph_modules") else "cuda_graph_scope"
+    vars(config).update({"cuda_graph_impl": impl, field: modules})
+    assert Capture.of(config).name == capture
+
+
+def test_fsdps_second_version_is_refused_under_any_trainer():
+    experts = build()
+    sharded = type("FsdpModule", (), {"__module__": "megatron.megatron_fsdp.experimental.module"})
+    experts.__class__ = type("Sharded", (sharded, FusedExperts), {})
+    with pytest.raises(SettingError, match="use megatron_fsdp_version=1"):
+        experts(torch.ones(1, 16), torch.tensor([1, 0]), torch.ones(1))
 
 
 def test_a_clamp_that_stock_may_ignore_is_applied_with_a_warning():

@@ -21,7 +21,7 @@ def experts_entry(layer_spec):
 
 def is_fused(layer_spec):
     entry = experts_entry(layer_spec)
-    return getattr(entry, "func", getattr(entry, "module", None)) is FusedExperts
+    return repr(FusedExperts) in repr(entry)
 
 
 def test_a_layer_spec_is_copied():

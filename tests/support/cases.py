@@ -12,7 +12,6 @@ from moe_plugin.backends import select_backend
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
 from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.gpu.limits import chip_of
-from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional.gradients import Gradients, Route
 from tests.support import oracle
@@ -100,7 +99,7 @@ def step_on(kernels, layer, x, counts, probs):
 
 
 def weights_of(layer):
-    return Weights(layer.linear_fc1(), layer.linear_fc2())
+    return layer._weights()
 
 
 def make_layer(backend, experts=4, hidden=32, ffn=24, bias=True, seed=0, dtype=None, **options):
@@ -114,6 +113,8 @@ def make_layer(backend, experts=4, hidden=32, ffn=24, bias=True, seed=0, dtype=N
         "clamp": options.get("clamp"),
         "offset": options.get("linear_offset", 0),
     }
+    if "glu_interleave_size" in options:
+        layer.oracle_options["interleave"] = options["glu_interleave_size"]
     return layer
 
 

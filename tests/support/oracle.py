@@ -29,12 +29,16 @@ def activate(h, activation, clamp, linear_offset):
     return FUNCTIONS[activation](gate) * (up + linear_offset)
 
 
-def experts(x, counts, probs, w1, w2, b1=None, b2=None, activation="swiglu", clamp=None, offset=0):
+def experts(x, counts, probs, w1, w2, b1=None, b2=None, interleave=None, **options):
+    activation, clamp = options.get("activation", "swiglu"), options.get("clamp")
     outputs, start = [], 0
     for e, count in enumerate(counts):
         rows, p = x[start : start + count], probs[start : start + count, None]
         h = rows @ w1[e].T + (0 if b1 is None else b1[e])
-        y = (activate(h, activation, clamp, offset) * p) @ w2[e].T
+        if interleave:
+            blocks = h.split(interleave, dim=1)
+            h = torch.cat([*blocks[::2], *blocks[1::2]], dim=1)
+        y = (activate(h, activation, clamp, options.get("offset", 0)) * p) @ w2[e].T
         outputs.append(y if b2 is None else y + p * b2[e])
         start += count
     return torch.cat([*outputs, x.new_zeros(len(x) - start, x.shape[1])])

@@ -41,7 +41,8 @@ def on_mortal_ranks(size, function, /, *args, **kwargs):
 
 def _run(size, function, args, kwargs, mortal):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.warm"])
+    # The first function's module too, which may import as much again, as for Megatron-Bridge.
+    context.set_forkserver_preload(["tests.support.warm", function.__module__])
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         multiprocessing.forkserver.ensure_running()
 

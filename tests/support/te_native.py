@@ -44,6 +44,9 @@ def native_module(source, cublas):
         "rmsnorm_bwd",
     ]
     native.multi_tensor_adam = _adam
+    native.multi_tensor_compute_scale_and_scale_inv = te_quantised.scales_from_maxima
+    native.compute_amax = lambda tensor, amax: amax.copy_(tensor.abs().max())
+    native.dequantize = lambda tensor, *_: te_quantised.values(tensor, rowwise=True)
     native.multi_tensor_l2norm = _l2_norm
     native.multi_tensor_scale = native.multi_tensor_scale_tensor = _scale
     for forward, backward, function in (
@@ -78,10 +81,14 @@ def _gemm(a, transa, b, transb, out, accumulate, bias=0):
 
 
 def _gemm_with_host_counts(a, transa, b, transb, out, _, counts, biases, __, single, *rest):
-    *_, accumulate, _split_accumulator, _sms = rest
+    _gelu, for_gradient, *_, accumulate, _split_accumulator, _sms = rest
     outs = out[0].split(counts) if single else out
     for a_e, b_e, out_e, bias in zip(a, b, outs, biases, strict=True):
-        _gemm(a_e, transa, b_e, transb, out_e, accumulate, bias if bias.numel() else 0)
+        adds_bias = bias.numel() and not for_gradient
+        _gemm(a_e, transa, b_e, transb, out_e, accumulate, bias if adds_bias else 0)
+        if bias.numel() and for_gradient:
+            bias.copy_(b_e.sum(0))
+    return biases
 
 
 def _members(grouped):
@@ -113,6 +120,8 @@ def _add_activation(native, forward, backward, function):
     """Plain before TE 2.19. From then on the kernels multiply by the probabilities too."""
 
     def scaled(h, scales, _quantizer, *options):
+        if options and (interleave := options[-1]):
+            h = h.unflatten(1, (-1, 2, interleave)).transpose(1, 2).flatten(1)
         return (function(h.float(), *options[:-1]) * scales[:, None]).to(h.dtype)
 
     def scaled_backward(grad, h, scales, _quantizer, *options):
@@ -136,6 +145,7 @@ def _add_activation(native, forward, backward, function):
 
 def _dense_gemm(a, transa, b, transb, out, _quantizer, _dtype, bias, *rest, **_):
     *_, for_wgrad, _workspace, _size, accumulate, _split_accumulator = rest
+    a, b = te_quantised.values(a, rowwise=transa), te_quantised.values(b, rowwise=not transb)
     a, rows = a.flatten(0, -2), b.flatten(0, -2)
     result = (rows.T if transb else b) @ (a.T if transa else a)
     if bias is not None and not for_wgrad:

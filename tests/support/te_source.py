@@ -11,6 +11,8 @@ import importlib.machinery
 import importlib.metadata
 import json
 import os
+import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -19,6 +21,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.support import te_microscaled
 from tests.support.te_native import native_module
 
 SETUP_VARIABLE = "MOE_PLUGIN_TEST_TE_SETUP"
@@ -28,9 +31,13 @@ class Setup(NamedTuple):
     release: str
     capability: int = 90
     cublas: int = 130400
+    cudnn: bool = False  # whether its front end, with the fused grouped GEMMs, is installed
 
     def __str__(self):
-        return f"{self.release}-sm{self.capability}-cublas{self.cublas}"
+        return f"{self.release}-sm{self.capability}-cublas{self.cublas}{'-cudnn' * self.cudnn}"
+
+
+BLACKWELL = Setup("2.21.0", capability=100, cudnn=True)
 
 
 def current_setup():
@@ -46,7 +53,20 @@ def folders_of(release):
     return [f"{releases}/{release}", dependencies]
 
 
-def import_te(folders, cublas=130400):
+def passes_under(setup, *arguments):
+    """Run pytest in a process that has loaded the setup, and return how many tests passed."""
+    folders_of(setup.release)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.te_source", *arguments]
+    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    environment |= {SETUP_VARIABLE: json.dumps(setup), "CUDA_VISIBLE_DEVICES": ""}
+    environment["TRITON_INTERPRET"] = "1"
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    return int(re.search(r"(\d+) passed", done.stdout)[1])
+
+
+def import_te(folders, cublas=130400, cudnn=False):
     """The first of the folders has the package."""
     os.environ["NVTE_PROJECT_BUILDING"] = "1"
     sys.path.extend(folders)
@@ -55,6 +75,8 @@ def import_te(folders, cublas=130400):
     package.__spec__ = importlib.machinery.ModuleSpec("transformer_engine", None, is_package=True)
     package.__version__ = importlib.metadata.version("transformer_engine")
     native = native_module(Path(package.__path__[0], "pytorch"), cublas)
+    if cudnn:
+        te_microscaled.install(native)
     sys.modules.update(transformer_engine=package, transformer_engine_torch=native)
     import transformer_engine.common
 
@@ -72,10 +94,15 @@ def load(setup):
     from moe_plugin.backends.triton.interpreter import repair_interpreter
 
     repair_interpreter()
-    import_te(folders_of(setup.release), setup.cublas)
+    import_te(folders_of(setup.release), setup.cublas, setup.cudnn)
     from transformer_engine.pytorch import quantization
     from transformer_engine.pytorch.cpp_extensions import gemm
 
+    if setup.cudnn:
+        from transformer_engine.pytorch.ops.fused import grouped_mlp
+
+        grouped_mlp.get_pkg_version = lambda _: te_microscaled.CUDNN_FRONTEND
+        torch.cuda.current_stream = lambda *_: types.SimpleNamespace(cuda_stream=0)
     major, minor = capability = divmod(setup.capability, 10)
     gpu = types.SimpleNamespace(major=major, minor=minor, multi_processor_count=132)
     torch.cuda.current_device = lambda: torch.device("cpu")
@@ -91,6 +118,18 @@ def load(setup):
     gemm._get_fp32_zeros_tensor = lambda size, _: torch.zeros(size).as_subclass(_OnGpu)
     installed.installed_te.cache_clear()
     assert installed.installed_te().version == setup.release
+
+
+def run_tes_own_layers():
+    """For the rest of a rank's life."""
+    from transformer_engine.pytorch.tensor.storage import mxfp8_tensor_storage
+    from triton.runtime.autotuner import Autotuner
+
+    torch.Tensor.is_cuda = True  # they insist
+    mxfp8_tensor_storage._FromMXFP8Func.forward = staticmethod(
+        lambda _, tensor, dtype: te_microscaled.values(tensor).to(dtype)
+    )
+    Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a driver; any of the configs is right
 
 
 def pytest_sessionstart():

@@ -7,16 +7,12 @@ import json
 import sys
 from unittest import mock
 
-import torch
-from triton.runtime.autotuner import Autotuner
-
 from tests.support import te_source
 
 
 def main(release, runs):
     te_source.load(te_source.Setup(release))
-    torch.Tensor.is_cuda = True  # TE's layers insist
-    Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a driver; any of the configs is right
+    te_source.run_tes_own_layers()
     from moe_plugin.training import ranks
     from tests.support.training import train_here
 

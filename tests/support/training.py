@@ -91,7 +91,7 @@ def assert_same_curve(actual, wanted, tolerance=1e-4):
     for name in ("loss", "grad_norm"):
         # A step that fp16 skips has no gradient norm.
         values = [line[name] and pytest.approx(line[name], abs=tolerance, rel=0) for line in wanted]
-        assert [line[name] for line in actual] == values, name
+        assert [line[name] for line in actual] == values, (name, actual, wanted)
 
 
 def saved_names(folder):

@@ -4,6 +4,10 @@ import contextlib
 import gc
 import importlib
 
+from tests.support import te_source
+
+if setup := te_source.current_setup():  # before Megatron, which looks for it when imported
+    te_source.load(setup)
 for name in (
     *("moe_plugin.training.loop", "moe_plugin.training.plan.dry_run", "pydoc_data.topics"),
     *("torch._dynamo", "megatron.core.datasets.helpers", "pytest", "hypothesis"),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends import UnavailableError
+from moe_plugin.backends.gpu import capture
 from moe_plugin.backends.interface import Destination, Problem
 from moe_plugin.errors import SettingError
 
@@ -45,6 +46,8 @@ def device_counts(counts: Tensor, num_rows: int, device: torch.device) -> Tensor
         raise ValueError(f"x has {num_rows} rows; pass at most {MAX_ROWS} in one call.")
     if counts.device == device and counts.dtype == torch.int64:
         return counts.contiguous()
+    if counts.device != device and capture.is_capturing(device):  # as under drop-and-pad
+        return capture.constant(counts.tolist(), device)
     # Host counts are copied first: the caller may reuse a pinned buffer before the upload.
     counts = counts.to(torch.int64, copy=True).contiguous()
     return counts.to(device, non_blocking=True)

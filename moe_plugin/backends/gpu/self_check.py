@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from moe_plugin.backends.engine import Engine
-from moe_plugin.backends.gpu import cache
+from moe_plugin.backends.gpu import cache, capture
 from moe_plugin.backends.interface import Kernels, Problem
-from moe_plugin.errors import SettingError, quoted
+from moe_plugin.errors import RunError, SettingError, quoted
 
 Loader = Callable[[Problem, bool], Kernels]
 
@@ -30,6 +30,10 @@ _COMPILERS = ("triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 
 class _NoVerdictError(Exception):
     """The trial did not finish, which may be the machine's fault and not the kernels'."""
+
+
+class _CrashError(_NoVerdictError):
+    """Unlike a hang, it leaves time for another."""
 
 
 def is_on() -> bool:
@@ -45,6 +49,7 @@ def failure_here(engine: Engine, bias: bool, delay: bool) -> str | None:
         return None
     from moe_plugin.backends.gpu.trial import first_difference
 
+    _refuse_during_capture(engine.problem)
     try:
         return first_difference(engine, bias, delay) or None
     except Exception as error:
@@ -62,14 +67,31 @@ def failure_apart(name: str, load: Loader, problem: Problem, kernels: Any) -> st
     subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles)
     entry = cache.entry_name(f"verdict-{name}", _machine(problem.device), sources, *subject)
     if (verdict := cache.read(entry)) is None:
+        _refuse_during_capture(problem)
         try:
-            verdict = _run_trial(load, problem)
+            verdict = _run_trials(load, problem)
         except _NoVerdictError as error:  # not cached: the next start tries again
             return f"{error} (where a GPU takes only one process, set {_SWITCH}=0)"
         cache.write(entry, verdict)
     if not verdict:
         return None
     return f"{verdict.decode()} (to try again, delete {cache.folder() / entry})"
+
+
+def _refuse_during_capture(problem: Problem) -> None:
+    if capture.is_capturing(problem.device):
+        raise RunError(
+            "The experts' first call is inside a CUDA graph's capture, where their backend cannot "
+            "be checked; run a warm-up step before capturing."
+        )
+
+
+def _run_trials(load: Loader, problem: Problem) -> bytes:
+    """A process that dies gets one more chance: a busy file system or GPU is enough to kill it."""
+    try:
+        return _run_trial(load, problem)
+    except _CrashError:
+        return _run_trial(load, problem)
 
 
 def _run_trial(load: Loader, problem: Problem) -> bytes:
@@ -99,7 +121,7 @@ def _run_trial(load: Loader, problem: Problem) -> bytes:
             lines = log.read_text(errors="replace").strip().splitlines()
             errors = [line for line in lines if "Error" in line.partition(":")[0]]
             last = (errors or lines or ["no message"])[-1]
-            raise _NoVerdictError(f"its process ended with status {status}: {last}")
+            raise _CrashError(f"its process ended with status {status}: {last}")
         return verdict.read_bytes()
 
 

@@ -1,6 +1,5 @@
 """How GPU kernels find each expert's tensor, in either layout and wherever it lies."""
 
-import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.gpu import capture
 from moe_plugin.backends.interface import Destination, ExpertTensors, Projection
 
 ALIGNMENT = 16  # bytes, for TMA and for vector loads
@@ -41,7 +41,10 @@ def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
     """Find every expert's tensor, or return None if the kernels cannot use them where they lie."""
     if isinstance(tensors, Tensor):
         base = tensors
-        tables = _even_tables(base.shape[0], base.stride()[0] * base.itemsize, base.device)
+        experts, stride = base.shape[0], base.stride()[0] * base.itemsize
+        # A range is looked up in constant time, so the host's work does not grow with E.
+        even = range(0, experts * stride, stride) if stride else (0,) * experts
+        tables = _tables(even, base.device)
         contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
     else:
         addresses = [tensor.data_ptr() for tensor in tensors]
@@ -99,26 +102,35 @@ class Writable:
 
 
 # Keyed by distances, not addresses: a stacked tensor needs no upload wherever it is allocated,
-# and storage that moves gets the right table with nothing to invalidate. None is ever dropped,
-# because a CUDA graph may hold its address.
-@functools.cache
+# and storage that moves gets the right table with nothing to invalidate.
+_known: dict[tuple[Sequence[int], torch.device], _Tables] = {}
+_MOST_KNOWN = 4096  # FSDP can place the experts anew at every step
+_held_by_graphs: dict[int, _Tables] = {}
+
+
 def _tables(distances: Sequence[int], device: torch.device) -> _Tables:
+    tables = _known.get((distances, device))
+    if capture.is_capturing(device):  # a new one has its values only in replays, so is not shared
+        tables = tables or _new_tables(distances, device)
+        _held_by_graphs[id(tables)] = tables
+    elif tables is None:
+        if len(_known) == _MOST_KNOWN:
+            del _known[next(iter(_known))]
+        tables = _known[distances, device] = _new_tables(distances, device)
+    return tables
+
+
+def _new_tables(distances: Sequence[int], device: torch.device) -> _Tables:
     step = math.gcd(*distances) or ALIGNMENT
     coordinates = [distance // step for distance in distances]
     extent = max(coordinates) + 1
     return (
-        torch.tensor(distances, dtype=torch.int64, device=device),
-        torch.tensor(coordinates, dtype=torch.int64, device=device),
+        capture.constant(distances, device),
+        capture.constant(coordinates, device),
         step,
         extent,
         step % ALIGNMENT == 0 and step <= _MAX_STRIDE and extent <= _MAX_EXTENT,
     )
-
-
-@functools.cache
-def _even_tables(experts: int, stride: int, device: torch.device) -> _Tables:
-    """Looked up in constant time, so the host's work does not grow with E."""
-    return _tables(tuple(expert * stride for expert in range(experts)), device)
 
 
 def _staged(tensors: ExpertTensors) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import pickle
 import sys
 from pathlib import Path
@@ -57,11 +58,15 @@ def _miniature(engine: Any) -> tuple[Engine, list[int]]:
     if isinstance(engine, SixGemms):  # the tiles that the real problem was given
         kernels: Any = engine.kernels
         small = real._replace(num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width)
+        small = small._replace(interleave=None)  # which the kernels never see
         kernels.problem, kernels.num_sms = small, _SMS
     else:  # the number of experts and the widths' alignment, which a library may not take
         hidden, width = (BLOCK + size % BLOCK for size in real[1:3])
+        width = math.lcm(width, real.interleave or 1)
         small = real._replace(hidden_size=hidden, ffn_hidden_size=width)
         counts = (37, 0, 1, 14)
+        if engine.count_alignment > 1:
+            counts = tuple(engine.count_alignment * bool(count) for count in counts)
     engine.problem = small
     return engine, [counts[expert % len(counts)] for expert in range(small.num_experts)]
 
@@ -103,7 +108,8 @@ def _step(engine: Engine, counts: list[int], bias: bool, delay: bool) -> dict[st
 
     weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
     into = [[None if grad is None else Destination(grad, True) for grad in each] for each in grads]
-    x, dy = (random(sum(counts) + _SURPLUS, problem.hidden_size) for _ in range(2))
+    surplus = max(_SURPLUS, math.gcd(*counts))  # aligned counts come in aligned buffers
+    x, dy = (random(sum(counts) + surplus, problem.hidden_size) for _ in range(2))
     probs = random(len(x), dtype=torch.float32).sigmoid()
 
     y, saved, memo = engine.forward(

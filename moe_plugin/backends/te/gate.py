@@ -80,7 +80,7 @@ _CORRUPTING_CUBLAS = range(130700, 130801)
 
 class Verdict(NamedTuple):
     reasons: tuple[str, ...]  # against; none if the gate is passed
-    counts_on_device: bool = False
+    counts_on_device: bool = False  # unless the layer is quantised
 
 
 def judge(problem: Problem, needs: Needs) -> Verdict:
@@ -103,7 +103,7 @@ def judge(problem: Problem, needs: Needs) -> Verdict:
         faults += tuple(_device_path_faults(te, problem, capability)) if on_device else ()
     except (AttributeError, RuntimeError, TypeError) as error:  # a fork, or a later release
         return Verdict((f"probing TE {te.version} failed with {quoted(error)}",))
-    return Verdict(faults, on_device and not problem.fp8)  # FP8 rows are padded from the host
+    return Verdict(faults, on_device)
 
 
 def _missing_features(te: Installed, problem: Problem, needs: Needs) -> Iterator[str]:

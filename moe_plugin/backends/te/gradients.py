@@ -27,13 +27,7 @@ def accumulators(destination: Destination, dtype: torch.dtype) -> Iterator[list[
         first = destination.tensors[0]
         staged = first.new_zeros((len(destination.tensors), *first.shape), dtype=torch.float32)
         yield list(staged)
-        _send(staged, destination)
-
-
-def _send(stacked: Tensor, destination: Destination) -> None:
-    sources = [stacked] if isinstance(destination.tensors, Tensor) else list(stacked)
-    send = torch._foreach_add_ if destination.accumulate else torch._foreach_copy_
-    send(list(whole_tensors(destination.tensors)), sources)
+        destination.receive(staged)
 
 
 class DelayedGemm(NamedTuple):
@@ -80,6 +74,6 @@ class Remainder(NamedTuple):
         else:
             wgrad_of_no_rows(weight)
         if bias is not None and self.bias_grad is not None:
-            _send(self.bias_grad, bias)
+            bias.receive(self.bias_grad)
         else:
             wgrad_of_no_rows(bias)

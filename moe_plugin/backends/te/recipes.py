@@ -8,7 +8,8 @@ from moe_plugin.backends.fp8 import is_hybrid
 from moe_plugin.backends.interface import Problem
 from moe_plugin.installed import Installed
 
-ROW_ALIGNMENT = 128  # of each expert's count: enough for every recipe, on both of TE's GEMM paths
+# Of each expert's count. The first is enough for every recipe, on both of TE's unfused paths.
+ROW_ALIGNMENT, FUSED_ROW_ALIGNMENT = 128, 256
 
 
 class _Scaling(NamedTuple):

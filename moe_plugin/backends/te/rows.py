@@ -7,8 +7,6 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import device_counts
 from moe_plugin.backends.gpu.slots import aligned
-from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.te.recipes import ROW_ALIGNMENT
 
 
 class FittedRows(NamedTuple):
@@ -25,17 +23,21 @@ class FittedRows(NamedTuple):
     places: Tensor | None = None  # of the live rows among the padded ones
 
     @classmethod
-    def of(cls, problem: Problem, on_device: bool, counts: Tensor, total: int) -> "FittedRows":
-        device = problem.device
+    def of(
+        cls, counts: Tensor, total: int, device: torch.device, on_device: bool, alignment: int
+    ) -> "FittedRows":
+        """Counts that stay on the device must have the alignment already."""
         unseen = on_device and counts.device == device
         counts = counts.to(device if unseen else "cpu", torch.int64)
         ends = counts.clamp(0, total).cumsum(0).clamp_(max=total)
         counts = ends.diff(prepend=ends.new_zeros(1))
         if unseen:
-            return cls(counts, counts, total, total, torch.arange(total, device=device) >= ends[-1])
+            given = total + -total % alignment
+            surplus = torch.arange(total, device=device) >= ends[-1]
+            return cls(counts, counts, total, given, surplus)
         live = int(ends[-1])
-        if problem.fp8:
-            padding = -counts % ROW_ALIGNMENT
+        if alignment > 1 and not on_device:
+            padding = -counts % alignment
             shifts = (padding.cumsum(0) - padding).repeat_interleave(counts)
             places = (torch.arange(live, device="cpu") + shifts).to(device, non_blocking=True)
             return cls(counts, counts + padding, total, live + int(padding.sum()), places=places)
@@ -43,6 +45,10 @@ class FittedRows(NamedTuple):
         return cls(counts, counts, total, live)
 
     def cut(self, rows: Tensor) -> Tensor:
+        if self.places is None and self.given > len(rows):
+            return torch.cat(
+                [rows.detach(), rows.new_zeros(self.given - len(rows), *rows.shape[1:])]
+            )
         if self.places is None:
             return aligned(rows.detach()[: self.given])
         live, padded = (
@@ -54,6 +60,7 @@ class FittedRows(NamedTuple):
 
     def completed(self, rows: Tensor) -> Tensor:
         if self.surplus is not None:
+            rows = rows[: self.total]
             return rows.masked_fill_(self.surplus if rows.dim() == 1 else self.surplus[:, None], 0)
         if self.places is not None:
             rows = rows.index_select(0, self.places)

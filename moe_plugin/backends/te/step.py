@@ -24,25 +24,25 @@ if TYPE_CHECKING:
 
 
 class Step:
-    """Forward once, then backward at most once: TE discards its state as it goes."""
+    """Forward, then backward. It holds no activation: the caller does."""
 
     def __init__(self, engine: "TEEngine", operations: Operations) -> None:
-        self._engine, self._operations = engine, operations
+        self._engine, self.operations = engine, operations
         self._saved: list[Tensor] = []
 
     def forward(
         self, x: Tensor, probs: Tensor, counts: Tensor, for_backward: bool
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return y, a clamped copy of the counts, and the tensors that backward must be given."""
-        problem, on_device = self._engine.problem, self._engine.counts_on_device
-        rows = self._rows = FittedRows.of(problem, on_device, counts, len(x))
+        rows = self._rows = self._fitted(counts, len(x))
         if not rows.given:
             return torch.zeros_like(x), rows.counts, []
-        self._inputs = [rows.cut(x), rows.cut(probs.float())]
-        for tensor in self._inputs:
-            tensor.requires_grad_(for_backward)
+        inputs = [rows.cut(x), rows.cut(probs.float())]
         with self._as_configured(x), torch.set_grad_enabled(for_backward), _saving_to(self._saved):
-            y = self._operations(self._inputs[0], rows.splits, self._inputs[1])
+            if for_backward:
+                inputs = _Entry.apply(x.new_empty(0).requires_grad_(), *inputs)
+            y = self.operations(inputs[0], rows.splits, inputs[1])
+            self._inputs = [*map(get_gradient_edge, inputs)] if for_backward else []
         self._output = get_gradient_edge(y) if for_backward else None
         saved = self._saved.copy()
         self._saved.clear()
@@ -50,12 +50,22 @@ class Step:
             saved.append(rows.surplus)
         return rows.completed(y.detach()), rows.counts, saved
 
-    def fits(self, counts: Tensor) -> bool:
-        """Whether backward may be given what a forward with these clamped counts saved.
+    def refit(self, counts: Tensor) -> bool:
+        """Prepare for what a forward with these clamped counts saved, if backward can take that.
 
-        On the host, the counts have fixed how rows are cut, padded and split.
+        On the host, the counts have fixed how TE splits the rows.
         """
-        return self._engine.counts_on_device or torch.equal(counts, self._rows.counts)
+        rows = self._rows
+        if self._engine.counts_on_device or torch.equal(counts, rows.counts):
+            return True
+        if fits := torch.equal((refitted := self._fitted(counts, rows.total)).splits, rows.splits):
+            self._rows = refitted
+        return fits
+
+    def _fitted(self, counts: Tensor, total: int) -> FittedRows:
+        engine = self._engine
+        device, alignment = engine.problem.device, engine.row_alignment
+        return FittedRows.of(counts, total, device, engine.counts_on_device, alignment)
 
     def backward(
         self, dy: Tensor, saved: Sequence[Tensor], weights: Sequence[Destination | None] = ()
@@ -64,7 +74,7 @@ class Step:
 
         Unless the engine delays them, the two wgrads go to `weights` now.
         """
-        rows, linears = self._rows, self._operations.linears
+        rows, linears = self._rows, self.operations.linears
         if not rows.given:
             wgrad_of_no_rows(*weights)
             return torch.zeros_like(dy), dy.new_zeros(len(dy)), [Remainder(), Remainder()]
@@ -73,15 +83,20 @@ class Step:
             rows = rows._replace(surplus=saved[-1])
         biases = [linear.biases if linear.trained else [] for linear in linears]
         self._saved.extend(saved)
-        with self._as_configured(dy), self._sending_wgrads_to(weights, dy.dtype):
+        with (
+            self._as_configured(dy),
+            self._sending_wgrads_to(weights, dy.dtype),
+            _state_kept(self._output.node),
+        ):
+            inputs: list[Any] = [*self._inputs, *biases[0], *biases[1]]
             dx, dp, *bias_grads = torch.autograd.grad(
-                [self._output], [*self._inputs, *biases[0], *biases[1]], [rows.cut(dy)]
+                [self._output], inputs, [rows.cut(dy)], retain_graph=True
             )
         self._saved.clear()
 
         remainders, split = [], len(biases[0])
         for linear, grads in zip(linears, (bias_grads[:split], bias_grads[split:]), strict=True):
-            delayed = self._engine.delay_wgrad and linear.trained
+            delayed = self._engine.build.delay_wgrad and linear.trained
             gemm = DelayedGemm.taken_from(linear.operation, dy.dtype) if delayed else None
             remainders.append(Remainder(gemm, torch.stack(grads) if grads else None))
         return rows.completed(dx), rows.completed(dp), remainders
@@ -105,7 +120,7 @@ class Step:
         self, weights: Sequence[Destination | None], dtype: torch.dtype
     ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for linear, destination in zip(self._operations.linears, weights, strict=False):
+            for linear, destination in zip(self.operations.linears, weights, strict=False):
                 if not linear.trained:
                     continue
                 if destination is None:  # TE computes it even if this pass does not want it
@@ -115,6 +130,35 @@ class Step:
             yield
 
 
+class _Entry(torch.autograd.Function):
+    """Starts the graph. Leaves in its place would keep their memory until backward."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in inputs)
+
+
+@contextlib.contextmanager
+def _state_kept(node: Any) -> Iterator[None]:
+    """TE's backward uses up its contexts. It gets copies, so that `retain_graph=True` works."""
+    names = ("basic_op_ctxs", "tensor_objects")
+    kept = {name: getattr(node, name) for name in names}
+    for name, objects in kept.items():
+        setattr(node, name, [_shallow_copy(each) for each in objects])
+    yield
+    for name, objects in kept.items():
+        setattr(node, name, objects)
+
+
+def _shallow_copy(instance: Any) -> Any:
+    """Not `copy.copy`, which TE's storage classes answer by building from their arguments."""
+    if instance is None or isinstance(instance, Tensor):
+        return instance
+    duplicate = object.__new__(type(instance))
+    vars(duplicate).update(vars(instance))
+    return duplicate
+
+
 def _saving_to(saved: list[Tensor]) -> saved_tensors_hooks:
     """Lets the caller keep TE's activations, where checkpointing and offloading can see them."""
 
@@ -122,6 +166,10 @@ def _saving_to(saved: list[Tensor]) -> saved_tensors_hooks:
         if isinstance(tensor, nn.Parameter):
             return tensor
         saved.append(tensor.detach())
+        vars(saved[-1]).update(vars(tensor))  # TE's marks for offloading
         return len(saved) - 1
 
-    return saved_tensors_hooks(pack, lambda key: saved[key] if isinstance(key, int) else key)
+    def unpack(key: Tensor | int) -> Tensor:
+        return saved[key].detach() if isinstance(key, int) else key  # TE empties what it gets
+
+    return saved_tensors_hooks(pack, unpack)

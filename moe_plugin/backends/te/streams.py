@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.gpu.capture import is_capturing
+
 _last_use: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
 
 
@@ -28,6 +30,6 @@ def in_turn(rows: Tensor) -> Iterator[None]:
 
 def _stream_to_order(device: torch.device) -> torch.cuda.Stream | None:
     # A capture cannot wait for an event from outside it.
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or is_capturing(device):
         return None
     return torch.cuda.current_stream(device)

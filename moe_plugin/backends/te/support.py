@@ -1,38 +1,70 @@
 """Loads the `te` backend if it passes the gate."""
 
+from typing import Any
+
 import torch
 
 from moe_plugin import installed
 from moe_plugin.backends import Needs, UnavailableError
-from moe_plugin.backends.fp8 import BLOCKWISE
-from moe_plugin.backends.interface import Problem
+from moe_plugin.backends.engine import determinism_is_asked_for
+from moe_plugin.backends.interface import Problem, Projection
 from moe_plugin.backends.te import gate
 from moe_plugin.backends.te.engine import TEEngine
-from moe_plugin.backends.te.recipes import te_recipe
+from moe_plugin.backends.te.operations import Build, Operations
+from moe_plugin.backends.te.recipes import FUSED_ROW_ALIGNMENT, te_recipe
+
+_TO_FUSE = (
+    " (it fuses mxfp8 and nvfp4 on Blackwell, given moe_mlp_glu_interleave_size=32 and, before "
+    "2.21, NVTE_CUTEDSL_FUSED_GROUPED_MLP=1; with use_transformer_engine_op_fuser, HybridEP and "
+    "NCCL-EP pad the rows for it)"
+)
 
 
 def load(problem: Problem, named: bool, needs: Needs) -> TEEngine:
     reasons, counts_on_device = gate.judge(problem, needs)
     if reasons:
         raise UnavailableError(", and ".join(reasons))
+    if not named and not problem.fp8 and problem.dtype == torch.float32:
+        raise UnavailableError("would compute float32 in TF32, so it runs only if named")
     te = installed.installed_te()
-    has_rivals = problem.fp8 in (None, *BLOCKWISE)
-    if has_rivals and not named and not counts_on_device:
-        raise UnavailableError(
-            f"TE {te.version} would read the counts on the host, so it runs only if named"
-        )
     recipe = te_recipe(problem.fp8) if problem.fp8 else None
-    deterministic = not needs.bias  # whose gradient it sums with atomics
-    return TEEngine(te.pytorch, problem, needs.delay_wgrad, counts_on_device, deterministic, recipe)
+    alignment = FUSED_ROW_ALIGNMENT if te.has("GroupedLinear.split_alignment") else None
+    build = Build(problem.activation, problem.interleave, needs.delay_wgrad, alignment)
+    fused = recipe is not None and _is_fused(te.pytorch.ops, problem, needs, build, recipe)
+    if problem.fp8:  # unless the caller has padded the rows, the host must
+        counts_on_device = fused and needs.count_alignment % FUSED_ROW_ALIGNMENT == 0
+    if needs.captured and not counts_on_device:
+        raise UnavailableError(
+            f"would read the counts on the host in a CUDA graph{_TO_FUSE * bool(recipe)}"
+        )
+    if fused and (needs.deterministic or determinism_is_asked_for()):
+        raise UnavailableError("deterministic mode is on, and TE's fused MLP sums dp with atomics")
+    return TEEngine(
+        te.pytorch,
+        problem,
+        build if fused else build._replace(split_alignment=None),
+        recipe,
+        fused,
+        counts_on_device,
+        deterministic=not (needs.bias or fused),
+    )
+
+
+def _is_fused(ops: Any, problem: Problem, needs: Needs, build: Build, recipe: Any) -> bool:
+    def empty(*shape: int) -> torch.Tensor:
+        return torch.empty(problem.num_experts, *shape, dtype=problem.dtype, device="meta")
+
+    shapes = problem.weight_shapes()
+    projections = [Projection(empty(*s), empty(s[0]) if needs.bias else None) for s in shapes]
+    with torch.cuda.device(problem.device if problem.device.type == "cuda" else -1):
+        return Operations(ops, build, projections, (True, True)).are_fused_under(ops, recipe)
 
 
 def describe(engine: TEEngine) -> str:
-    """How it will run. TE fuses only weights with gate and up interleaved, which ours are not."""
-    if engine.problem.fp8:
-        return f"TE {installed.installed_te().version} runs unfused, on rows padded by the host"
-    return (
-        f"TE {installed.installed_te().version} runs unfused"
-        f"{' in TF32' if engine.problem.dtype == torch.float32 else ''}, with the counts on the "
-        f"{'device' if engine.counts_on_device else 'host'}; `backend: cuda` has fused kernels "
-        "for Hopper, Ampere and Ada"
-    )
+    """How it will run."""
+    how = "the fused grouped MLP" if engine.fused else "unfused"
+    if not engine.problem.fp8 and engine.problem.dtype == torch.float32:
+        how += " in TF32"
+    place = "device" if engine.counts_on_device else "host"
+    hint = _TO_FUSE if engine.problem.fp8 in ("mxfp8", "nvfp4") and not engine.fused else ""
+    return f"TE {installed.installed_te().version} runs {how}, with the counts on the {place}{hint}"

@@ -1,6 +1,8 @@
 """Decides whether the `triton` backend can run a problem, and for which architecture."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from moe_plugin.backends import UnavailableError, check_recipe
 from moe_plugin.backends.gpu.limits import check_sizes, chip_of, usable_sms
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, FP8_CHIPS, architecture_name, tiles_for
+from moe_plugin.errors import SettingError
 
 _MIN_TRITON = (3, 6)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,6 +29,7 @@ def load(problem: Problem) -> Kernels:
         arch, num_sms = _interpreted_target(problem.device)
     else:
         arch, num_sms = _gpu_target(problem.device)
+        keep_cache_on_this_node()
     if arch not in ARCHITECTURES:
         raise UnavailableError(f"has no tiles for {arch}, only for {', '.join(ARCHITECTURES)}")
     if problem.fp8 and arch not in FP8_CHIPS:
@@ -33,6 +37,18 @@ def load(problem: Problem) -> Kernels:
     return kernels_for(problem)(
         problem, tiles_for(arch, problem), usable_sms(num_sms), dispatch_for(arch, problem.device)
     )
+
+
+def keep_cache_on_this_node() -> None:
+    """Triton's default is in the home folder, where ranks on NFS can read each other's half-made
+    entries. A folder that the user chose stands."""
+    if "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ:
+        return
+    folder = Path(tempfile.gettempdir(), f"moe_plugin-triton-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # what it holds is run
+        raise SettingError(f"{folder} is another user's; set TRITON_CACHE_DIR to a local folder.")
+    os.environ["TRITON_CACHE_DIR"] = str(folder)  # which the self-check's process inherits
 
 
 def kernels_for(problem: Problem) -> Any:

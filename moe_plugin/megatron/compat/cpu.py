@@ -88,6 +88,8 @@ def _redirect_random_state() -> None:
 class _Finished:
     """A stream or an event. On the CPU, all work is done by the time that it is issued."""
 
+    cuda_stream = 0
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 

@@ -21,6 +21,7 @@ from moe_plugin.megatron.compat.repairs import (
     loadable_torch_adam,
     member_optimizers,
 )
+from moe_plugin.megatron.sharding import GATE_FIRST
 from moe_plugin.training import ranks
 from moe_plugin.training.checkpoint import checksums, folders, storage
 from moe_plugin.training.checkpoint.compatibility import Record
@@ -179,7 +180,7 @@ def _sharded_state(
     model: list[DistributedDataParallel], optimizer: MegatronOptimizer | None, is_loading: bool
 ) -> dict[str, Any]:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    metadata = _METADATA | {"dp_cp_group": group}
+    metadata = _METADATA | {"dp_cp_group": group, GATE_FIRST: True}
     state = {
         key: chunk.sharded_state_dict(metadata=metadata)
         for key, chunk in _keyed_chunks(model).items()

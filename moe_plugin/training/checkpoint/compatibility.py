@@ -25,7 +25,7 @@ _SHAPES = """
     normalization add_bias_linear gated_linear_unit
     num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm
     attention_output_gate softmax_type
-    num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_latent_size moe_num_hash_layers
+    num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_latent_size
     moe_shared_expert_intermediate_size moe_shared_expert_gate moe_router_enable_expert_bias
     moe_use_norm_before_up_proj hetereogenous_dist_checkpoint
 """
@@ -49,6 +49,8 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
     model = vars(megatron.transformer) | asdict(megatron.gpt)
     activations = {function: name for name, function in ACTIVATION_FUNCS.items()}
     model["activation_func"] = activations[model["activation_func"]]
+    if config.experts.backend != "megatron" and "moe_mlp_glu_interleave_size" in model:
+        model["moe_mlp_glu_interleave_size"] = None  # ours are saved with all gate rows first
     if model["moe_layer_freq"] != 1:  # 1 has checkpoint keys of its own, unlike a list of ones
         model["moe_layer_freq"] = [int(layer) for layer in has_experts(megatron.transformer)]
     shapes, mathematics = (

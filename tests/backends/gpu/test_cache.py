@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import pytest
@@ -102,3 +103,18 @@ def test_a_compiler_error_is_quoted_and_not_cached(folder):
     with pytest.raises(RuntimeError, match=r"(?s)could not compile plan for sm_90a.*no such thing"):
         compiler.compiled(broken, "sm_90")
     assert not folder.exists()
+
+
+def test_tritons_cache_is_on_the_node_unless_the_user_chose_one(tmp_path, monkeypatch):
+    import triton
+
+    from moe_plugin.backends.triton.support import keep_cache_on_this_node
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "chosen")
+    keep_cache_on_this_node()
+    assert not list(tmp_path.iterdir())
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    keep_cache_on_this_node()
+    [folder] = tmp_path.iterdir()
+    assert (triton.knobs.cache.dir, folder.stat().st_mode & 0o777) == (str(folder), 0o700)

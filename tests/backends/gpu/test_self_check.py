@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from moe_plugin import backends
+from moe_plugin import backends, installed
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.gpu import self_check, trial
 from moe_plugin.backends.interface import Activation, Problem
@@ -132,6 +132,7 @@ def test_a_fault_stays_in_its_process(load, reason, tmp_path, tmp_path_factory, 
             while not reached.exists() and self.poll() is None:
                 time.sleep(0.02)
 
+    monkeypatch.setattr(self_check, "_run_trials", self_check._run_trial)  # once is enough
     monkeypatch.setenv("HANG_REACHED", str(reached))
     monkeypatch.setattr(subprocess, "Popen", TimedFromTheHang)
     monkeypatch.setattr(self_check, "TIME_LIMIT", 0.5)
@@ -150,18 +151,54 @@ def test_the_switch(monkeypatch):
         failure_of(faulty_backends.sound)
 
 
-def test_auto_warns_and_moves_on_but_a_named_backend_raises(monkeypatch, caplog):
-    loaders = {"cuda": faulty_backends.one_wrong_gradient, "triton": faulty_backends.sound}
+ON_GPU = PROBLEM._replace(device=torch.device("cuda:3"))
+
+
+def on_hopper_with(monkeypatch, **loaders):
+    monkeypatch.setattr(installed, "capability_of", lambda _: (9, 0))
+    monkeypatch.setattr(installed, "installed_te", lambda: installed.Installed(failure="absent"))
+    monkeypatch.setattr(self_check.capture, "is_capturing", lambda _: False)
     for name, load in loaders.items():
         monkeypatch.setitem(backends._LOADERS, name, load)
+
+
+def test_a_trial_that_dies_once_is_run_again(monkeypatch):
+    trials = mock.Mock(side_effect=[self_check._CrashError("a stale file handle"), b""])
+    monkeypatch.setattr(self_check, "_run_trial", trials)
+    assert failure_of(faulty_backends.sound) is None
+
+
+def test_one_rank_of_many_never_falls_to_torch(monkeypatch):
+    on_hopper_with(monkeypatch, cuda=faulty_backends.sound, triton=faulty_backends.sound)
+    monkeypatch.setattr(
+        self_check, "_run_trial", mock.Mock(side_effect=self_check._CrashError("x"))
+    )
+    assert select_backend("auto", ON_GPU).name == "torch"
+    select_backend.cache_clear()
+    monkeypatch.setattr(backends.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(backends.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match=r"hold up the others .*self-check.*backend='torch'"):
+        select_backend("auto", ON_GPU)
+    assert select_backend("torch", ON_GPU).name == "torch"
+
+
+def test_it_never_runs_in_a_capture(monkeypatch):
+    monkeypatch.setattr(self_check.capture, "is_capturing", lambda _: True)
+    with pytest.raises(RuntimeError, match="run a warm-up step before capturing"):
+        failure_of(faulty_backends.sound)
+
+
+def test_auto_warns_and_moves_on_but_a_named_backend_raises(monkeypatch, caplog):
+    on_hopper_with(
+        monkeypatch, cuda=faulty_backends.one_wrong_gradient, triton=faulty_backends.sound
+    )
 
     def on_the_cpu(load, problem):
         return first_difference(load(PROBLEM, True)).encode()
 
     monkeypatch.setattr(self_check, "_run_trial", on_the_cpu)
-    on_gpu = PROBLEM._replace(device=torch.device("cuda:3"))
-    assert select_backend("auto", on_gpu).name == "triton"
+    assert select_backend("auto", ON_GPU).name == "triton"
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert warning.startswith("The cuda backend failed its self-check on cuda:3: dW1 differs")
     with pytest.raises(ValueError, match=r"backend='cuda' cannot run .*self-check on cuda:3"):
-        select_backend("cuda", on_gpu)
+        select_backend("cuda", ON_GPU)

@@ -1,9 +1,12 @@
 """FP8 and FP4 recipes on `te`, wherever a Transformer Engine can run."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from moe_plugin import GroupedMLP, installed
+from moe_plugin import GroupedMLP, backends, installed
 from moe_plugin.backends.gpu.trial import first_difference
 from moe_plugin.backends.te.rows import FittedRows
 from moe_plugin.backends.te.step import Step
@@ -51,9 +54,8 @@ def test_a_recomputation_may_route_otherwise_within_the_same_padding(backend):
     assert all(torch.equal(actual[name], wanted[name]) for name in actual)
 
 
-def test_an_inf_reaches_the_quantisers_as_a_nan(backend):
-    layer = fp8_layer("tensorwise")
-    rows = FittedRows.of(engine_of(layer).problem, False, torch.tensor([1, 0, 1, 0]), 2)
+def test_an_inf_reaches_the_quantisers_as_a_nan():
+    rows = FittedRows.of(torch.tensor([1, 0, 1, 0]), 2, DEVICE, False, 128)
     padded = rows.cut(torch.tensor([[torch.inf, 2], [3, 4]], device=DEVICE))
     assert padded.isnan().nonzero().tolist() == [[0, 0]]
     assert padded[128].tolist() == [3, 4]
@@ -105,11 +107,43 @@ def test_the_gate_names_what_a_recipe_lacks():
 
 
 @stood_in
-def test_auto_takes_te_only_for_recipes_that_no_other_backend_has(backend):
-    def chosen(recipe):
-        return GroupedMLP(2, 32, 32, fp8=recipe, dtype=BF16, device=DEVICE).backend_name
+@pytest.mark.parametrize("recipe", ["blockwise", "tensorwise"])
+def test_auto_on_hopper_takes_te_only_for_recipes_that_ours_lack(backend, recipe, monkeypatch):
+    if reasons := reasons_against(fp8=recipe, dtype=BF16, size=128):
+        pytest.skip(reasons[0])
+    named_triton = backends._LOADERS["triton"]
+    monkeypatch.setitem(backends._LOADERS, "triton", lambda problem, _: named_triton(problem, True))
+    ours = recipe == "blockwise" and SETUP.capability == 90
+    layer = GroupedMLP(2, 32, 32, fp8=recipe, dtype=BF16)
+    assert layer.backend_name == ("triton" if ours else "te")
 
-    assert (chosen("blockwise"), chosen("tensorwise")) == ("torch", "te")
+
+@pytest.mark.parametrize("delay", [False, True])
+def test_only_the_quantised_x_outlives_forward(backend, delay):
+    layer, held = fp8_layer("tensorwise", delay_wgrad=delay), []
+    batch, cut = make_batch(layer, [9, 0, 130, 3]), FittedRows.cut
+
+    def watched(*arguments):
+        held.append(StorageWeakRef((rows := cut(*arguments)).untyped_storage()))
+        return rows
+
+    x = batch.x * 1
+    held.append(StorageWeakRef(x.untyped_storage()))
+    with mock.patch.object(FittedRows, "cut", watched):
+        y = layer(x, batch.counts, batch.probs)
+    del x
+    assert [reference.expired() for reference in held[:2]] == [True, True]  # x, and x padded
+    y.backward(batch.dy, retain_graph=True)
+    once = batch.x.grad.clone()
+    y.backward(batch.dy)
+    assert torch.equal(batch.x.grad, 2 * once)
+
+
+def test_a_recomputation_with_other_padding_is_refused(backend):
+    layer = fp8_layer("tensorwise")
+    first, second = make_batch(layer, [129, 1, 1, 1]), make_batch(layer, [1, 129, 1, 1])
+    with pytest.raises(RuntimeError, match="other counts than forward had"):
+        input_grads_after_recomputation(layer, first, second)
 
 
 def test_the_self_check_passes_fp8_and_fails_a_wrong_gradient(backend, monkeypatch):

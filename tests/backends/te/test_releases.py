@@ -1,16 +1,9 @@
 """Runs this folder's tests on Transformer Engine's real Python, in a process for each release."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-
 import pytest
 
 from tests.support import exhaustive
-from tests.support.te_source import SETUP_VARIABLE, Setup, folders_of
-from tests.support.training import ROOT
+from tests.support.te_source import BLACKWELL, Setup, passes_under
 
 FILES = [
     f"tests/backends/te/test_{name}.py" for name in ("conformance", "layer", "verdicts", "fp8")
@@ -31,21 +24,9 @@ SETUPS = {
     "setup", [setup if setup == Setup("2.21.0") else exhaustive(setup) for setup in SETUPS], ids=str
 )
 def test_release(setup):
-    folders_of(setup.release)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "",
-        "-p",
-        "tests.support.te_source",
-        *FILES,
-    ]
-    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
-    environment |= {SETUP_VARIABLE: json.dumps(setup), "CUDA_VISIBLE_DEVICES": ""}
-    environment["TRITON_INTERPRET"] = "1"
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= SETUPS[setup]
+    assert passes_under(setup, "-m", "", *FILES) >= SETUPS[setup]
+
+
+@pytest.mark.current
+def test_the_fused_mlp():
+    assert passes_under(BLACKWELL, "tests/backends/te/test_fused.py") == 9

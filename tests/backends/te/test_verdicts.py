@@ -1,6 +1,8 @@
 """The gate, `auto` and Megatron's DDP on the release and GPU that `te_source` has set up."""
 
+import argparse
 import logging
+import re
 import sys
 from unittest import mock
 
@@ -9,6 +11,8 @@ import torch
 
 from moe_plugin import GroupedMLP, installed, make_graphed
 from moe_plugin.backends.te import gate
+from moe_plugin.cli import doctor
+from tests.emulator.gpu import emulated_gpu
 from tests.megatron.test_experts import reduce_under_ddp
 from tests.support import te_source
 from tests.support.cases import check_step, make_batch
@@ -66,18 +70,27 @@ def test_a_feature_runs_or_the_reason_is_right_and_the_fallback_trains(options, 
     check_step(layer, make_batch(layer, [5, 0, 9, 3]))
 
 
-def test_auto_takes_te_only_where_it_keeps_the_counts_on_the_device(caplog, native):
-    caplog.set_level(logging.INFO, "moe_plugin")
-    assert auto_layer().backend_name == ("te" if COUNTS_ON_DEVICE else "torch")
-    assert COUNTS_ON_DEVICE or "would read the counts on the host" in caplog.text
-    assert GroupedMLP(4, 32, 24).backend_name == "torch"  # fp32 never does
+def test_auto_takes_cuda_on_hopper_and_te_elsewhere(capsys, caplog):
+    caplog.set_level(logging.INFO, "moe_plugin.backends")  # to have doctor's level undone
+    with emulated_gpu("sm_90"):  # so that `cuda` could run, whatever TE is told
+        wanted = "cuda" if SETUP.capability == 90 else "te"
+        assert auto_layer().backend_name == wanted
+        assert auto_layer(backend="te").backend_name == "te"
+        doctor.run(argparse.Namespace(config=None, json=False))
+    why = "TE runs the MLP unfused" if wanted == "cuda" else "measured only on Hopper"
+    assert re.search(f"`auto` takes {wanted}. It tries {wanted}, .*{why}", capsys.readouterr().out)
+    assert auto_layer().backend_name == "te"  # before `torch`, when ours cannot run
+    assert GroupedMLP(4, 32, 24).backend_name == "torch"  # fp32 would run in TF32
 
+
+def test_the_log_says_where_te_has_the_counts(caplog, native):
+    caplog.set_level(logging.INFO, "moe_plugin")
     layer = make_layer("te", dtype=torch.bfloat16)
     unused = "te_general_grouped_gemm" + ("" if COUNTS_ON_DEVICE else "_for_discrete_in")
     with mock.patch.object(native, unused, side_effect=AssertionError("TE took its other path")):
         check_step(layer, make_batch(layer, [5, 0, 9, 3]))
-    assert "runs unfused" in caplog.messages[-1]
-    assert "backend: cuda" in caplog.messages[-1]
+    place = "device" if COUNTS_ON_DEVICE else "host"
+    assert f"runs unfused, with the counts on the {place}" in caplog.messages[-1]
 
 
 @pytest.mark.skipif(not COUNTS_ON_DEVICE, reason="this setup reads the counts on the host")
@@ -92,7 +105,7 @@ class TestWithCountsOnTheDevice:
             assert "on this GPU, found 13.2.1" in reasons[0]
         else:
             assert not reasons
-        assert auto_layer().backend_name == "torch"
+        assert auto_layer().backend_name == ("torch" if reasons else "te")
 
     def test_auto_captures_graphs_on_another_backend(self):
         layer = auto_layer()
@@ -125,8 +138,7 @@ def test_fp8_around_the_layer_does_not_reach_it():
         assert te.quantization.FP8GlobalStateManager.is_fp8_enabled()
 
 
-def reduce_on_te(setup):
-    te_source.load(setup)
+def reduce_on_te():
     settings = {"params_dtype": torch.bfloat16, "add_bias_linear": MINOR >= 15}
     for layout, overlap in (("stacked", True), ("per_expert", True), ("stacked", False)):
         for delay in (False, MINOR >= 14):
@@ -134,4 +146,4 @@ def reduce_on_te(setup):
 
 
 def test_megatrons_ddp_reduces_after_the_wgrad():
-    on_ranks(2, reduce_on_te, SETUP)
+    on_ranks(2, reduce_on_te)

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import torch
 
+from moe_plugin.megatron.versions import megatron_at_least
 from tests.support import exhaustive
 from tests.support.mishaps import ending_here, endings
 from tests.support.ranks import on_ranks
@@ -286,3 +287,14 @@ def test_resuming_with_a_stage_that_has_no_experts(tmp_path, layers, optimizer):
     on_ranks(4, train_here, whole, *options, "training.save_interval=1")
     on_ranks(4, train_here, resumed, *options, f"training.load={checkpoint(whole, 1)}")
     assert_same_curve(read_metrics(resumed), read_metrics(whole)[1:], tolerance=0)
+
+
+@pytest.mark.current
+@pytest.mark.skipif(not megatron_at_least("0.18"), reason="Megatron interleaves from 0.18")
+def test_a_run_may_change_how_gate_and_up_are_interleaved(tmp_path):
+    common = ("model.bf16=true", *SHARDED)
+    wanted = curve(2, tmp_path / "plain", *common, "training.steps=4")
+    for steps, size in ((1, 8), (2, "null"), (4, 4)):
+        interleave = f"model.moe_mlp_glu_interleave_size={size}"
+        actual = train(2, tmp_path / "run", *common, interleave, f"training.steps={steps}")
+    assert_same_curve(actual, wanted)
