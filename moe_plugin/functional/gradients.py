@@ -135,11 +135,13 @@ def _main_grad(parameter: Any) -> Tensor:
     return grad
 
 
-def _overwrites(parameter: Tensor) -> bool:
-    overwrites = getattr(parameter, "overwrite_main_grad", False)
-    if overwrites and is_under_megatron_fsdp(parameter):  # only the first of a layer's calls may
-        return not getattr(parameter, "grad_added_to_main_grad", False)
-    return overwrites
+def _overwrites(parameter: Any) -> bool:
+    if not is_under_megatron_fsdp(parameter):
+        return getattr(parameter, "overwrite_main_grad", False)
+    # A lent bucket holds nothing until the layer's first call. Before 0.20, `overwrite_main_grad`
+    # is set even where the bucket holds the earlier micro-batches.
+    is_lent = parameter._gbuf.is_data_distributed
+    return is_lent and not getattr(parameter, "grad_added_to_main_grad", False)
 
 
 # Megatron's DDP has a hook that runs once autograd has delivered a parameter's gradient. It asserts

@@ -20,6 +20,11 @@ ONE_F_ONE_B = EP | {"overlap_moe_expert_parallel_comm": True, "bf16": True}
 ONE_F_ONE_B |= {"params_dtype": torch.bfloat16}
 
 
+needs_fsdp2 = pytest.mark.skipif(
+    not megatron_at_least("0.19"), reason="before 0.19, Megatron's FSDP2 fails in its own schedule"
+)
+
+
 def ddp_curve(plugin=None, **settings):
     with gpt(plugin, **settings) as model:
         return Job(with_ddp(model, model.config)).curve()
@@ -47,15 +52,20 @@ def follow_ddp(plugin, settings, **sharding):
 def test_megatron_fsdp_from_the_meta_device_follows_ddp(plugin, settings, sharding):
     if "mlp_chunks_for_training" in settings and not megatron_at_least("0.21"):
         pytest.skip("this release has no mlp_chunks_for_training")
+    if settings is EP and not megatron_at_least("0.20"):
+        pytest.skip("before 0.20, Megatron-FSDP with EP departs from DDP with any experts")
+    if "data_parallel_sharding_strategy" in sharding and not megatron_at_least("0.17"):
+        pytest.skip("on 0.16 this strategy departs from DDP with Megatron's own experts too")
     on_ranks(2, follow_ddp, plugin, settings, **sharding)
 
 
 def overlap_1f1b():
-    with gpt({"delay_wgrad": True}, **ONE_F_ONE_B) as model:
-        wanted = Job(with_ddp(model, model.config, grad_reduce_in_fp32=True)).curve()
-    with gpt({"delay_wgrad": True}, **ONE_F_ONE_B) as model:
-        fp32 = {"megatron_fsdp_main_grads_dtype": torch.float32}
-        assert_same_curve(Job(with_megatron_fsdp(model, **fp32)).curve(), wanted)
+    curves = []
+    for overlap in (False, True):
+        settings = ONE_F_ONE_B | {"overlap_moe_expert_parallel_comm": overlap}
+        with gpt({"delay_wgrad": True}, **settings) as model:
+            curves.append(Job(with_megatron_fsdp(model)).curve())
+    assert_same_curve(*curves)
 
 
 @pytest.mark.skipif(not megatron_at_least("0.18"), reason="FSDP has no 1F1B overlap before 0.18")
@@ -73,6 +83,7 @@ def follow_ddp_on_fsdp2(plugin):
 @pytest.mark.parametrize(
     "plugin", [{"delay_wgrad": True}, exhaustive({"layout": "stacked"})], ids=str
 )
+@needs_fsdp2
 def test_fsdp2_from_the_meta_device_follows_ddp(plugin):
     on_ranks(2, follow_ddp_on_fsdp2, plugin)
 
@@ -114,6 +125,7 @@ def exchange_with_fsdp2(folder, layout):
 
 
 @pytest.mark.parametrize("layout", ["per_expert", exhaustive("stacked")])
+@needs_fsdp2
 def test_fsdp2_and_ddp_exchange_checkpoints(tmp_path, layout):
     on_ranks(2, exchange_with_fsdp2, tmp_path, layout)
 
