@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import Destination, Problem, Weights
+from moe_plugin.backends.interface import Destination, Mover, Problem, Weights
 from moe_plugin.errors import SettingError
 
 # For fc1 and then fc2, where the weight's gradient goes and where the bias's. None is nowhere.
@@ -40,6 +40,8 @@ class Engine(Protocol):
     counts_on_device: bool  # or else counts that are there cost a synchronisation
     capturable: bool  # by a CUDA graph
     deterministic: bool
+    mover: Mover  # for routing around it
+    takes_gathered: bool  # x and dy, or else they are copied for it
 
     def forward(
         self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted

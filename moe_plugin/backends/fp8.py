@@ -5,7 +5,7 @@ A matrix is cut into blocks of 128 by 128, padded with zeros. Each expert's rows
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,9 +65,9 @@ class GroupedTensor(NamedTuple):
 Rows = Tensor | GroupedTensor  # what a GEMM takes: the first, unless the layer runs in FP8
 
 
-def buffers_of(rows: Rows | None) -> list[Tensor]:
+def buffers_of(rows: Any) -> list[Tensor]:
     return [rows] if isinstance(rows, Tensor) else rows.buffers() if rows else []
 
 
-def for_wgrad(rows: Rows, bias: bool) -> Rows:
+def for_wgrad(rows: Any, bias: bool) -> Any:
     return rows if isinstance(rows, Tensor) else rows.for_wgrad(bias)

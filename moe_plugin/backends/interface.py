@@ -16,7 +16,7 @@ layer's dtype, and each GEMM quantises its weight anew.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -142,6 +142,45 @@ class Destination(NamedTuple):
         send(list(whole_tensors(self.tensors)), sources)
 
 
+class RowMap(NamedTuple):
+    """Which row each of a token's slots has. Both are int32."""
+
+    source: Tensor  # [R]: a row's token. A surplus row has one too
+    slots: Tensor  # [T, K]: a slot's row, or -1
+
+
+class Gathered(NamedTuple):
+    """Rows that still lie among the tokens."""
+
+    tokens: Tensor
+    row_map: RowMap
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.row_map.source), self.tokens.shape[1]
+
+    def for_wgrad(self, bias: bool) -> "Gathered":
+        return Gathered(self.tokens.detach(), self.row_map)
+
+    def buffers(self) -> list[Tensor]:
+        return [self.tokens, *self.row_map]
+
+
+def tokens_and_source(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
+    """What a GEMM reads, and through which map if any."""
+    return (rows, None) if isinstance(rows, Tensor) else (rows.tokens, rows.row_map.source)
+
+
+class Mover(Protocol):
+    fuses_gather: bool  # whether the GEMMs take `Gathered` rows as they are
+
+    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
+        """Copy each token to its rows. Surplus rows are unspecified."""
+
+    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
+        """Sum each token's rows, in fp32 and in the order of its slots. Surplus rows are zero."""
+
+
 class Groups(Protocol):
     """A backend's own description of which rows belong to which expert, as a dataclass."""
 
@@ -154,7 +193,7 @@ G = TypeVar("G", bound=Groups)
 R = TypeVar("R", Tensor, GroupedTensor)
 
 
-class Kernels(Protocol[G, R]):
+class Kernels(Mover, Protocol[G, R]):
     """The kernels for one `Problem`. Row tensors are contiguous, and never written to."""
 
     counts_on_device: bool
@@ -197,5 +236,5 @@ class Kernels(Protocol[G, R]):
 class Unquantised:
     """For `Kernels` whose GEMMs take rows as they are."""
 
-    def operand(self, groups: Groups, rows: Tensor, gradient: bool, wgrad: bool) -> Tensor:
+    def operand(self, groups: Groups, rows: Any, gradient: bool, wgrad: bool) -> Any:
         return rows

@@ -1,14 +1,23 @@
 """The engine of our own backends: a step as six grouped GEMMs, on any `Kernels`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from moe_plugin.backends import interleaving
 from moe_plugin.backends.engine import Destinations, Wanted
 from moe_plugin.backends.fp8 import Blocks, GroupedTensor, Rows, buffers_of, for_wgrad
-from moe_plugin.backends.interface import Groups, Kernels, Problem, Projection, Weights
+from moe_plugin.backends.interface import (
+    Gathered,
+    Groups,
+    Kernels,
+    Mover,
+    Problem,
+    Projection,
+    RowMap,
+    Weights,
+)
 
 
 class Memo(NamedTuple):
@@ -24,7 +33,7 @@ class Wgrad(NamedTuple):
     dy: Rows | None  # None if fc2 is frozen, as is a
     a: Rows | None
     dh: Rows | None  # None if fc1 is, as is x
-    x: Rows | None
+    x: Any  # `Gathered`, if routing keeps only the tokens
 
     def operands(self) -> list[Tensor]:
         plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
@@ -34,52 +43,67 @@ class Wgrad(NamedTuple):
         kernels, block = self.engine.kernels, self.engine.problem.interleave
         if any(into[1]):
             kernels.wgrad(self.groups, self.dy, self.a, self.probs, *into[1])
-        if any(into[0]) and block is None:
-            kernels.wgrad(self.groups, self.dh, self.x, None, *into[0])
-        elif any(into[0]) and block:
+        if not any(into[0]):
+            return
+        x = self.x
+        if isinstance(x, Gathered):
+            x = self.engine.operand(self.groups, x, gradient=False, wgrad=True)
+        if block is None:
+            kernels.wgrad(self.groups, self.dh, x, None, *into[0])
+        else:
             with interleaving.from_kernels(into[0], block) as buffers:
-                kernels.wgrad(self.groups, self.dh, self.x, None, *buffers)
+                kernels.wgrad(self.groups, self.dh, x, None, *buffers)
 
 
 class SixGemms:
-    deterministic = True
+    deterministic = takes_gathered = True
 
     def __init__(self, name: str, problem: Problem, kernels: Kernels) -> None:
         self.name, self.problem, self.kernels = name, problem, kernels
         self.counts_on_device = self.capturable = kernels.counts_on_device
+        self.mover: Mover = kernels
 
     def forward(
-        self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
+        self, x: Tensor | Gathered, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
     ) -> tuple[Tensor, Sequence[Tensor], Memo]:
         kernels, keeps_x = self.kernels, wanted.backward and wanted.fc1
         groups = kernels.group(counts, x.shape[0])
-        rows = kernels.operand(groups, x, gradient=False, wgrad=keeps_x)
+        is_gathered = isinstance(x, Gathered)
+        rows = self.operand(groups, x, gradient=False, wgrad=keeps_x and not is_gathered)
         h, a = kernels.fc1_forward(groups, rows, probs, self._prepared_fc1(weights.fc1))
-        y = kernels.fc2_forward(groups, a, probs, weights.fc2.prepared(x.dtype))
-        kept = buffers_of(for_wgrad(rows, bias=False)) if keeps_x else ()
+        y = kernels.fc2_forward(groups, a, probs, weights.fc2.prepared(h.dtype))
+        kept = buffers_of(for_wgrad(x if is_gathered else rows, bias=False)) if keeps_x else ()
         return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
 
     def backward(
-        self, memo: Memo, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
+        self, memo: Memo, dy: Tensor | Gathered, saved: Sequence[Tensor], into: Destinations | None
     ) -> tuple[Tensor | None, Tensor, Wgrad | None]:
         kernels, ((fc1, fc2), wanted, groups) = self.kernels, memo
         counts, probs, h, *kept = saved
         if counts is not groups.counts:
             groups = kernels.group(counts, h.shape[0])
-        rows = kernels.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
+        rows = self.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
         dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, fc2.prepared(h.dtype))
         dx = kernels.fc1_dgrad(groups, dh, self._prepared_fc1(fc1)) if wanted.dx else None
 
+        x: Any = None
+        if kept:
+            x = Gathered(kept[0], RowMap(*kept[1:])) if isinstance(dy, Gathered) else kept_x(kept)
         for_fc2 = for_wgrad(rows, fc2.bias is not None), for_wgrad(a, bias=False)
         wgrad = Wgrad(
             *(self, groups, probs.detach()),
             *(for_fc2 if wanted.fc2 else (None, None)),
-            *((for_wgrad(dh, fc1.bias is not None), kept_x(kept)) if kept else (None, None)),
+            *((for_wgrad(dh, fc1.bias is not None), x) if kept else (None, None)),
         )
         if into is None:
             return dx, dp, wgrad
         wgrad.run(into)
         return dx, dp, None
+
+    def operand(self, groups: Groups, rows: Any, gradient: bool, wgrad: bool) -> Any:
+        if isinstance(rows, Gathered) and not self.kernels.fuses_gather:
+            rows = self.kernels.gather(*rows)
+        return self.kernels.operand(groups, rows, gradient, wgrad)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--fp8", choices=BLOCKWISE, help="for triton: the kernels of this recipe")
+    parser.add_argument("--routed", action="store_true", help="the kernels of a routed step")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -74,7 +75,9 @@ def _compile_cuda(options: argparse.Namespace, problem: Problem) -> list[KernelR
 
     if options.all:
         return [report for arch in architectures for report in compile_all(problem.dtype, arch)]
-    return [report for arch in architectures for report in compile_step(problem, arch)]
+    return [
+        report for arch in architectures for report in compile_step(problem, arch, options.routed)
+    ]
 
 
 def _compile_triton(options: argparse.Namespace, problem: Problem) -> list[KernelReport]:
@@ -92,5 +95,7 @@ def _compile_triton(options: argparse.Namespace, problem: Problem) -> list[Kerne
     from moe_plugin.backends.triton.compile import compile_step
 
     return [
-        r for arch in architectures for r in compile_step(problem, arch, shape.bias, shape.rows)
+        r
+        for arch in architectures
+        for r in compile_step(problem, arch, shape.bias, shape.rows, 8 if options.routed else None)
     ]

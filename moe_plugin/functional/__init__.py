@@ -1,17 +1,25 @@
 """The layer's computation as a function of tensors, whoever owns the weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import Engine, Wanted
 from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.routing import Routed
 from moe_plugin.functional.delay import Delay, DelayedWgrad
 from moe_plugin.functional.gradients import Gradients, Route
-from moe_plugin.functional.inputs import check_weights, checked_counts, checked_rows
+from moe_plugin.functional.inputs import check_weights, checked_counts, checked_routes, checked_rows
 from moe_plugin.functional.observed import Observed, is_counting_flops
+
+
+class Routing(NamedTuple):
+    """What a module gets in place of the counts when its rows are unsorted tokens."""
+
+    indices: Tensor
+    most_rows: int | None = None
 
 
 def grouped_mlp(
@@ -31,8 +39,40 @@ def grouped_mlp(
     check_weights(engine.problem, weights)
     x, probs = checked_rows(engine.problem, x, probs)
     counts = checked_counts(tokens_per_expert, engine.problem.num_experts, x.shape[0])
-    runner = Observed(engine) if x.is_meta or is_counting_flops() else engine
-    call = runner, weights, wanted_for(weights, x.requires_grad), delay, replayed
+    return _apply(_observed(engine, x), x, counts, probs, weights, delay, replayed)
+
+
+def routed_mlp(
+    engine: Engine,
+    tokens: Tensor,
+    indices: Tensor,
+    probs: Tensor,
+    weights: Weights,
+    delay: Delay | None = None,
+    replayed: bool = False,
+    most_rows: int | None = None,
+) -> Tensor:
+    """Run each token on its experts, and sum the results. At most `most_rows` slots are live."""
+    check_weights(engine.problem, weights)
+    tokens, indices, probs = checked_routes(engine.problem, tokens, indices, probs)
+    routed = Routed(_observed(engine, tokens), most_rows)
+    return _apply(routed, tokens, indices, probs, weights, delay, replayed)
+
+
+def _observed(engine: Engine, x: Tensor) -> Any:
+    return Observed(engine) if x.is_meta or is_counting_flops() else engine
+
+
+def _apply(
+    engine: Any,
+    x: Tensor,
+    counts: Tensor,
+    probs: Tensor,
+    weights: Weights,
+    delay: Delay | None,
+    replayed: bool,
+) -> Tensor:
+    call = engine, weights, wanted_for(weights, x.requires_grad), delay, replayed
     return _GroupedMLP.apply(call, counts, x, probs, *(delay.tracked if delay else weights.flat()))
 
 

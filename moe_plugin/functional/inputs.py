@@ -14,25 +14,12 @@ _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint
 
 def checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     """As the kernels take them."""
-    for name, value in (("x", x), ("probs", probs)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor.")
-        if value.device != problem.device:
-            raise ValueError(
-                f"{name} is on {value.device} but the layer is on {problem.device}; "
-                "move one of them with .to()."
-            )
+    _check_places(problem, x=x, probs=probs)
     if x.dim() != 2 or x.shape[1] != problem.hidden_size:
         raise ValueError(
             f"x has shape {tuple(x.shape)}; pass [rows, {problem.hidden_size}], sorted by expert."
         )
-    if x.dtype != problem.dtype:
-        if not (x.is_floating_point() and autocast_dtype(x.device) == problem.dtype):
-            raise TypeError(
-                f"x is {x.dtype} but the layer computes in {problem.dtype}; "
-                "convert one of them with .to(), or use torch.autocast."
-            )
-        x = x.to(problem.dtype)
+    x = _in_dtype(problem, "x", x)
     if probs.shape != x.shape[:1]:
         raise ValueError(
             f"probs has shape {tuple(probs.shape)}; pass one probability for each row of x, "
@@ -41,6 +28,58 @@ def checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Te
     if not probs.is_floating_point():
         raise TypeError(f"probs is {probs.dtype}; pass floating-point probabilities.")
     return x.contiguous(), probs.contiguous()
+
+
+def checked_routes(
+    problem: Problem, tokens: Tensor, indices: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices' values are checked only on the host, where that is free."""
+    _check_places(problem, tokens=tokens, indices=indices, weights=weights)
+    if tokens.dim() != 2 or tokens.shape[1] != problem.hidden_size:
+        raise ValueError(
+            f"tokens has shape {tuple(tokens.shape)}; pass [tokens, {problem.hidden_size}]."
+        )
+    if indices.dim() != 2 or len(indices) != len(tokens) or weights.shape != indices.shape:
+        raise ValueError(
+            f"indices has shape {tuple(indices.shape)} and weights {tuple(weights.shape)}; pass "
+            f"both as [{len(tokens)}, top_k], with a row for each token."
+        )
+    if indices.dtype not in (*_INTEGER_DTYPES, *_WIDE_UNSIGNED):
+        raise TypeError(f"indices is {indices.dtype}; pass integers, such as torch.int64.")
+    if not weights.is_floating_point():
+        raise TypeError(f"weights is {weights.dtype}; pass floating-point weights.")
+    indices = indices.long().contiguous()
+    for extreme in (
+        torch.stack(indices.aminmax()).tolist() if indices.is_cpu and indices.numel() else ()
+    ):
+        if not -1 <= extreme < problem.num_experts:
+            raise ValueError(
+                f"indices holds {extreme}; use 0 to {problem.num_experts - 1} for this layer's "
+                "experts, and -1 for a dropped slot."
+            )
+    return _in_dtype(problem, "tokens", tokens).contiguous(), indices, weights.contiguous()
+
+
+def _check_places(problem: Problem, **tensors: Tensor) -> None:
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor.")
+        if value.device != problem.device:
+            raise ValueError(
+                f"{name} is on {value.device} but the layer is on {problem.device}; "
+                "move one of them with .to()."
+            )
+
+
+def _in_dtype(problem: Problem, name: str, rows: Tensor) -> Tensor:
+    if rows.dtype == problem.dtype:
+        return rows
+    if not (rows.is_floating_point() and autocast_dtype(rows.device) == problem.dtype):
+        raise TypeError(
+            f"{name} is {rows.dtype} but the layer computes in {problem.dtype}; "
+            "convert one of them with .to(), or use torch.autocast."
+        )
+    return rows.to(problem.dtype)
 
 
 def checked_counts(counts: Tensor | Sequence[int], num_experts: int, num_rows: int) -> Tensor:

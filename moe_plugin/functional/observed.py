@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from moe_plugin.backends.engine import Destinations, Engine, Wanted
 from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.torch.mover import TorchMover
 
 
 def is_counting_flops() -> bool:
@@ -22,8 +23,11 @@ class Observed:
     themselves are not computed at all.
     """
 
+    mover = TorchMover()
+    takes_gathered = False
+
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self.problem = engine, engine.problem
 
     def forward(
         self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted

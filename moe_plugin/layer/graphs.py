@@ -18,7 +18,7 @@ from moe_plugin.backends.six_gemms import SixGemms, Wgrad, kept_x
 from moe_plugin.errors import SettingError
 from moe_plugin.functional import wanted_for
 from moe_plugin.functional.gradients import Gradients, Route, place_of_gradient
-from moe_plugin.functional.inputs import check_weights, checked_rows
+from moe_plugin.functional.inputs import check_weights, checked_routes, checked_rows
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 
 Layer = TypeVar("Layer", bound=GroupedMLP)
@@ -33,8 +33,8 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
 
     Args:
         layer: A `GroupedMLP` on a GPU.
-        sample_args: `(x, tokens_per_expert, probs)`. Only shapes and dtypes matter: the graphs
-            serve any counts, and any number of rows up to that of `x`.
+        sample_args: `(x, tokens_per_expert, probs)`, or the arguments of `routed`. Only shapes and
+            dtypes matter: the graphs serve both calls, for any number of rows up to the sample's.
     """
     if not isinstance(layer, GroupedMLP) or len(sample_args) != 3:
         raise TypeError("make_graphed takes a GroupedMLP and (x, tokens_per_expert, probs).")
@@ -45,7 +45,11 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
     require_capturable(engine)
     assert isinstance(engine, SixGemms), "no other passes the gate for make_graphed"
     check_weights(engine.problem, weights)
-    x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
+    if getattr(sample_args[2], "ndim", 1) == 2:
+        tokens, _, probs = checked_routes(engine.problem, *sample_args)
+        x, probs = tokens.new_empty(probs.numel(), tokens.shape[1]), probs.view(-1)
+    else:
+        x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
     if not len(x):
         raise ValueError("The sample x has 0 rows; give it as many as any call will have.")
     twin._graphs = _Graphs(engine, x, probs, weights, layer.need_backward_dw())
@@ -116,12 +120,13 @@ class _ReplayedWgrad(NamedTuple):
 
 class _Graphs:
     counts_on_device = deterministic = True
-    capturable = False
+    capturable = takes_gathered = False
 
     def __init__(
         self, eager: SixGemms, x: Tensor, probs: Tensor, weights: Weights, delay: bool
     ) -> None:
         self.name, self.problem, self.release = eager.name, eager.problem, eager.release
+        self.mover = eager.mover
         self._fingerprint, self._capacity = _fingerprint(weights, x, probs), len(x)
         wanted = wanted_for(weights, dx=True)._replace(backward=True)
         self._gradients = Gradients(weights, [*map(Route.of, weights.flat())])

@@ -12,7 +12,7 @@ from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.backends.interface import Activation, Problem, Weights
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
-from moe_plugin.functional import grouped_mlp
+from moe_plugin.functional import Routing, grouped_mlp, routed_mlp
 from moe_plugin.functional.delay import Delay
 from moe_plugin.functional.inputs import compute_dtype
 from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear
@@ -123,15 +123,27 @@ class GroupedMLP(nn.Module):
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(x, tokens_per_expert, probs)
 
-    def _run(self, x: Tensor, tokens_per_expert: Tensor | Sequence[int], probs: Tensor) -> Tensor:
+    def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        """Run each token on its experts, and return the weighted sums, `[tokens, hidden_size]`.
+
+        Args:
+            tokens: `[tokens, hidden_size]`, in any order.
+            indices: `[tokens, top_k]` experts. -1 is a dropped slot.
+            weights: `[tokens, top_k]` router probabilities. A dropped slot's may hold anything.
+        """
+        return self(tokens, Routing(indices), weights)  # as a call, for the module's hooks
+
+    def _run(self, x: Tensor, choices: Any, probs: Tensor) -> Tensor:
         weights = self._weights()
         engine = self._engine_for(weights.flat()[0])
         if engine is not self._engine:
             self._engine = engine
         queue = self._queue
         delay = None if queue is None else Delay(weights, queue.put, self._is_sharded())
-        engine = self._graphs or engine
-        return grouped_mlp(engine, x, tokens_per_expert, probs, weights, delay, self._replayed)
+        engine, rest = self._graphs or engine, (probs, weights, delay, self._replayed)
+        if isinstance(choices, Routing):
+            return routed_mlp(engine, x, choices.indices, *rest, choices.most_rows)
+        return grouped_mlp(engine, x, choices, *rest)
 
     def need_backward_dw(self) -> bool:
         """Whether each backward pass must be followed by a call of `backward_dw()`."""

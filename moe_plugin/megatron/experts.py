@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.engine import require_capturable
+from moe_plugin.backends.engine import Engine, require_capturable
 from moe_plugin.backends.interface import Weights
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.gradients import is_under_megatron_fsdp
@@ -21,6 +21,7 @@ from moe_plugin.megatron.adoption import when_adopted
 from moe_plugin.megatron.compat.refit import explain_stacked_refits
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.dispatch_overlap import run_wgrad_beside_dispatch
+from moe_plugin.megatron.dispatchers import route_in_the_experts
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
 from moe_plugin.megatron.linear import ExpertLinear
 from moe_plugin.megatron.sharding import GATE_FIRST, Offsets, extra_state
@@ -46,6 +47,7 @@ class FusedExperts(GroupedMLP):
         layout: str | None,
         delay_wgrad: bool,
         fp8: str | None,
+        fused_routing: bool = True,
         replaces_grouped: bool,  # whether the spec had TEGroupedMLP
     ) -> None:
         layout = settings.resolve_layout(config, layout)
@@ -96,6 +98,8 @@ class FusedExperts(GroupedMLP):
             changes_to_layer.append(partial(run_wgrad_beside_dispatch, self))
         if self._fp8 and precision.spares_some_layers(config):
             changes_to_layer.append(partial(precision.spare_if_asked, self, config))
+        if fused_routing:  # last, when the layer's precision is settled
+            changes_to_layer.append(self._take_over_routing)
         when_adopted(self, changes_to_layer)
 
     def reset_parameters(self) -> None:
@@ -110,12 +114,22 @@ class FusedExperts(GroupedMLP):
     ) -> tuple[Tensor, None]:
         """Return the output, and None for the bias that `MoELayer` would otherwise have to add."""
         if self.config.moe_apply_probs_on_input:
-            hidden_states = (hidden_states * probs[:, None]).to(hidden_states.dtype)
+            hidden_states = (hidden_states * probs.view(-1, 1)).to(hidden_states.dtype)
             probs = torch.ones_like(probs)
         elif not self._fp8 and settings.schedule_frees_input(self.config, self.num_experts):
             hidden_states = hidden_states.clone()  # in FP8, backward has a quantised copy
         run = partial(super().forward, tokens_per_expert=tokens_per_expert, probs=probs)
         return self._hooked(run, hidden_states), None
+
+    def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        if self._needs.count_alignment > 1 or self.config.moe_apply_probs_on_input:
+            raise SettingError(
+                "These experts are set up for their dispatcher; call their MoELayer."
+            )
+        return super().routed(tokens, indices, weights)[0]
+
+    def _take_over_routing(self, layer: Any) -> None:
+        route_in_the_experts(layer, self._engine_to_come().mover.fuses_gather)
 
     def _hooked(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """With what Megatron's offloading and FSDP need around the call."""
@@ -178,12 +192,14 @@ class FusedExperts(GroupedMLP):
 
     def _check_backend(self) -> None:
         """Now, on all ranks at once. At the first forward, each stage would wait for the last."""
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            device = torch.device(torch.cuda.current_device())
-        engine = self._engine_on(device, self.config.params_dtype)
+        engine = self._engine_to_come()
         if self._needs.captured:
             require_capturable(engine)
+
+    def _engine_to_come(self) -> Engine:
+        """The parameters may still be on the CPU, or on the meta device."""
+        device = torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
+        return self._engine_on(device, self.config.params_dtype)
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

@@ -13,7 +13,7 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, require_choice
 from moe_plugin.layer.grouped_mlp import check_options
 from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.experts import FusedExperts
@@ -32,11 +32,12 @@ def with_fused_experts(
     layout: str | None = None,
     delay_wgrad: bool = False,
     fp8: str | None = None,
+    fused_routing: bool = True,
 ) -> Spec:
     """Return a copy of a spec or a model config in which every MoE layer has the fused experts.
 
     Sizes, activation, bias, dtype and initialisation come from the `TransformerConfig` when the
-    model is built. Routers, dispatchers and shared experts stay Megatron's own.
+    model is built. Routers and shared experts stay Megatron's own.
 
     Args:
         spec: A `ModuleSpec`, a block's submodules, or a list of them; or a model config or
@@ -47,11 +48,14 @@ def with_fused_experts(
         delay_wgrad: Run each layer's wgrad beside its dispatch backward. Megatron's own switches
             for delayed wgrad are honoured without this.
         fp8: As for `GroupedMLP`. By default the config's `fp8` and `fp8_recipe`, or `fp4`, decide.
+        fused_routing: Let the experts sort the tokens, where that spares the dispatcher a copy.
     """
     check_options(backend, "per_expert" if layout is None else layout, delay_wgrad, fp8)
+    require_choice("fused_routing", fused_routing, (True, False))
     # We tell users to save in that format. Here, because a pipeline stage may build no experts.
     repair_reshardable_state()
     options = {"backend": backend, "layout": layout, "delay_wgrad": delay_wgrad, "fp8": fp8}
+    options["fused_routing"] = fused_routing
     if dataclasses.is_dataclass(spec) and _SPEC_FIELD in vars(spec):
         return _copy_with(spec, {_SPEC_FIELD: _fused_field(vars(spec)[_SPEC_FIELD], options)})
     return _fused(spec, options)
@@ -123,7 +127,7 @@ def parse_options(text: str) -> dict[str, Any]:
     options = {}
     for item in re.sub(r"\s*=\s*", "=", text).replace(",", " ").lower().split():
         key, _, value = item.partition("=")
-        if key not in ("backend", "layout", "delay_wgrad", "fp8") or not value:
+        if key not in ("backend", "layout", "delay_wgrad", "fp8", "fused_routing") or not value:
             raise SettingError(
                 f"{_OPTIONS} holds {item!r}; write key=value pairs such as "
                 "backend=triton,layout=stacked,delay_wgrad=true."

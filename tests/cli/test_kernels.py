@@ -210,3 +210,17 @@ def test_few_launches_and_no_compilation_as_counts_change_in_a_shared_cache(
     assert outputs == outputs[:1] * 2**forks
     steps, launches, *compiled = outputs[0].split()
     assert (int(steps), int(launches), len(compiled)) == (50, launched * 50, distinct)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cuda", exhaustive("triton")])
+def test_the_fused_gather_compiles_without_spills(backend, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "1")
+    chips = ["--arch", "sm_90", "sm_80"]
+    reports = json.loads(kernels("--routed", "--json", *chips, backend=backend))
+    assert {report["name"] for report in reports} >= {"combine", *GEMMS}
+    for report in reports:
+        assert (report["spill_bytes"], report["warnings"]) == (0, []), report
+        if report["arch"] == "sm_90" and report["name"] in GEMMS:
+            gathers = report["name"] not in ("fc2_forward", "fc1_dgrad")
+            assert ("LDGSTS" in report["instructions"]) == gathers, report

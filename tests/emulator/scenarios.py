@@ -19,6 +19,7 @@ from tests.support.cases import (
     poisoned_allocations,
     stacked,
 )
+from tests.support.routes import check_routed, gathering, make_routes
 
 
 def _hopper(loop, n, stages, cluster):
@@ -67,6 +68,21 @@ def deep_tiles():
     wanted |= {name: wanted[name] + 0.5 for name in stacked(layer)}
     actual = {"y": batch.step(layer), "x": batch.x.grad, "probs": batch.probs.grad}
     assert_matches(actual | main_grads(layer), wanted, torch.float16)
+
+
+def gathered_tiles():
+    """`deep_tiles`, with x and dy read through the map."""
+    with gathering(fused=True):
+        layer = make_layer("cuda", experts=3, hidden=328, ffn=136)
+        indices = torch.tensor([0] * 331 + [2] * 70 + [-1] * 5)
+        shuffled = indices[torch.randperm(406, generator=torch.Generator().manual_seed(0))]
+        check_routed(layer, make_routes(layer, shuffled.view(-1, 2)))
+
+
+def many_short_gathered_tiles():
+    with gathering(fused=True):
+        layer = make_layer("cuda", experts=53, hidden=16, ffn=8)
+        check_routed(layer, make_routes(layer, torch.arange(106).view(-1, 2) % 53))
 
 
 def many_short_tiles():

@@ -24,6 +24,7 @@ from tests.support.cases import (
     variant_selected,
 )
 from tests.support.graphs import record_launches
+from tests.support.routes import check_routed, make_routes
 
 
 @pytest.fixture(autouse=True)
@@ -137,3 +138,10 @@ def test_triton_reads_no_device_data_on_the_host():
         x, counts = empty(99, 32, dtype=torch.bfloat16), empty(4, dtype=torch.int64)
         step_on(kernels, layer.to("meta"), x, counts, empty(99))
     assert dispatch.launch.call_count == 2 * 8
+
+
+def test_routed_replays_for_any_indices_and_fewer_tokens(backend):
+    layer = make_layer(backend, delay_wgrad=True)
+    sample = make_routes(layer, tokens=20)
+    graphed = make_graphed(layer, (sample.tokens, sample.indices, sample.weights))
+    check_routed(graphed, make_routes(layer, tokens=13, seed=1))

@@ -51,3 +51,13 @@ def step(x, counts, probs, dy, weights, **options):
     y = experts(counts=counts, **leaves, **options)
     y.backward(dy.double())
     return {"y": y.detach(), **{name: leaf.grad for name, leaf in leaves.items()}}
+
+
+def routed(x, indices, probs, w1, **others):
+    """Each expert in turn, on the tokens that chose it."""
+    y = torch.zeros_like(x)
+    for e in range(len(w1)):
+        tokens, slots = (indices == e).nonzero().unbind(1)
+        counts = [len(tokens) * (e == other) for other in range(len(w1))]
+        y = y.index_add(0, tokens, experts(x[tokens], counts, probs[tokens, slots], w1, **others))
+    return y

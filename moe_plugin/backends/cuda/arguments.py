@@ -37,11 +37,15 @@ class Arguments:
         self.data += _layout("Q" * len(pointers) + kinds).pack(*addresses, *values)
         return self
 
-    def row_matrix(self, matrix: Tensor, box_rows: int, halves: int = 1) -> Self:
+    def row_matrix(
+        self, matrix: Tensor, box_rows: int, halves: int = 1, source: Tensor | None = None
+    ) -> Self:
         """A `RowMatrix` for each of `halves` equal runs of columns."""
-        self.tensors.append(matrix)
+        self.tensors += matrix, source
         place = (matrix.dtype, matrix.data_ptr(), matrix.shape[1])
-        self.data += _row_matrices(self.encoder, *place, box_rows, halves)
+        self.data += _row_matrices(
+            self.encoder, *place, box_rows, halves, 0 if source is None else source.data_ptr()
+        )
         return self
 
     def expert_matrices(self, slots: Slots | None, box_rows: int) -> Self:
@@ -73,6 +77,7 @@ def _row_matrices(
     stride: int,
     box_rows: int,
     halves: int,
+    source: int,
 ) -> bytes:
     columns, pitch = stride // halves, stride * dtype.itemsize
     sizes = (columns, _REACH, _REACH + 1, _REACH + 1)
@@ -80,7 +85,9 @@ def _row_matrices(
     strides = (pitch, pitch, 2**64 // _REACH - pitch)
     starts = range(address, address + pitch, pitch // halves)
     tensors = [TensorMap(dtype, start, sizes, strides, _box(dtype, box_rows)) for start in starts]
-    return b"".join(_matrix(encoder, t, "Qii", t.address, columns, stride) for t in tensors)
+    return b"".join(
+        _matrix(encoder, t, "QiiQ", t.address, columns, stride, source) for t in tensors
+    )
 
 
 @functools.lru_cache(_CACHED)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from moe_plugin.backends.cuda.tiles import Tile, Tiles
+from moe_plugin.backends.gpu.limits import fuses_gather
 from moe_plugin.backends.interface import Activation
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -17,6 +18,8 @@ _TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+# The operand of each GEMM that is x or dy.
+_GATHERED = {"fc1_forward": "LEFT", "fc2_dgrad": "LEFT", "fc2_wgrad": "LEFT", "fc1_wgrad": "RIGHT"}
 
 
 class Kernel(NamedTuple):
@@ -43,8 +46,21 @@ def probs_grad(probs: torch.dtype) -> Kernel:
 
 
 @functools.cache
+def move(name: str, dtype: torch.dtype) -> Kernel:
+    """`gather` or `combine`."""
+    threads, way = 256, _cpp(name == "combine")
+    source = _source("moves.cu", NAME=name, THREADS=threads, ELEMENT=_TYPES[dtype], COMBINES=way)
+    return Kernel(name, source, threads)
+
+
+@functools.cache
 def token_gemm(
-    name: str, tile: Tile, dtype: torch.dtype, probs: torch.dtype, activation: Activation
+    name: str,
+    tile: Tile,
+    dtype: torch.dtype,
+    probs: torch.dtype,
+    activation: Activation,
+    gathers: bool = False,
 ) -> Kernel:
     flags = _cpp(activation.gated, activation.clamp is not None)
     activation_type = f"ActivationOf<Function::{activation.function.upper()}, {flags}>"
@@ -54,7 +70,7 @@ def token_gemm(
         "fc2_dgrad": ("Fc2Dgrad", activation_type),
         "fc1_dgrad": ("Linear", "Major::MN"),
     }[name]
-    return _gemm(name, tile, op, _cpp(dtype, probs, last))
+    return _gemm(name, tile, op, _cpp(dtype, probs, last), gathers)
 
 
 @functools.cache
@@ -65,26 +81,35 @@ def weight_gemm(
     probs: torch.dtype,
     weight_grad: torch.dtype,
     bias_grad: torch.dtype,
+    gathers: bool = False,
 ) -> Kernel:
-    return _gemm(name, tile, "Wgrad", _cpp(dtype, probs, weight_grad, bias_grad))
+    return _gemm(name, tile, "Wgrad", _cpp(dtype, probs, weight_grad, bias_grad), gathers)
 
 
 def kernels_of_a_step(
-    tiles: Tiles, activation: Activation, dtype: torch.dtype, probs: torch.dtype, grad: torch.dtype
+    tiles: Tiles,
+    activation: Activation,
+    dtype: torch.dtype,
+    probs: torch.dtype,
+    grad: torch.dtype,
+    routed: bool = False,
 ) -> list[Kernel]:
     """What `CudaKernels` launches when all parameter gradients go to tensors of dtype `grad`."""
     kernels = [PLAN, probs_grad(probs)]
+    kernels += [move(name, dtype) for name in ("gather", "combine") if routed]
     for name, tile in tiles._asdict().items():
+        gathers = routed and fuses_gather() and name in _GATHERED
         scale = torch.float32 if name in ("fc1_dgrad", "fc1_wgrad") else probs  # they take none
         if name.endswith("wgrad"):
-            kernels.append(weight_gemm(name, tile, dtype, scale, grad, grad))
+            kernels.append(weight_gemm(name, tile, dtype, scale, grad, grad, gathers))
         else:
-            kernels.append(token_gemm(name, tile, dtype, scale, activation))
+            kernels.append(token_gemm(name, tile, dtype, scale, activation, gathers))
     return kernels
 
 
-def _gemm(name: str, tile: Tile, op: str, arguments: str) -> Kernel:
+def _gemm(name: str, tile: Tile, op: str, arguments: str, gathers: bool) -> Kernel:
     sizes = _cpp(tile.n, tile.stages, tile.buffers, tile.cluster, tile.prefetch)
+    sizes += f", Gather::{_GATHERED[name] if gathers else 'NONE'}"
     source = _source(
         "gemm.cu",
         NAME=name,

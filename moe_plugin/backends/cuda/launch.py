@@ -10,9 +10,17 @@ from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.driver import Driver
 from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
-from moe_plugin.backends.gpu.limits import device_counts, wgrad_of_no_rows
-from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Problem, Projection, Unquantised
+from moe_plugin.backends.gpu.limits import device_counts, fuses_gather, wgrad_of_no_rows
+from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.interface import (
+    Destination,
+    Gathered,
+    Problem,
+    Projection,
+    RowMap,
+    Unquantised,
+    tokens_and_source,
+)
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -35,6 +43,7 @@ class CudaKernels(Unquantised):
         self.tiles = tiles
         self.num_sms = num_sms
         self.driver = driver
+        self.fuses_gather = fuses_gather()
         activation = problem.activation
         self.halves = activation.halves
         self.clamp_and_offset = (activation.clamp or 0.0, activation.linear_offset)
@@ -50,16 +59,23 @@ class CudaKernels(Unquantised):
         self._launch(kernel.PLAN, experts, arguments)
         return PlannedGroups(counts, plan)
 
+    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("gather", tokens, row_map.slots, len(row_map.source))
+
+    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("combine", rows, row_map.slots, len(row_map.slots))
+
     def fc1_forward(
-        self, groups: PlannedGroups, x: Tensor, probs: Tensor, fc1: Projection
+        self, groups: PlannedGroups, x: Tensor | Gathered, probs: Tensor, fc1: Projection
     ) -> tuple[Tensor, Tensor]:
         rows, width = x.shape[0], self.problem.ffn_hidden_size
-        h, a = x.new_empty(rows, self.halves * width), x.new_empty(rows, width)
+        like, _ = tokens_and_source(x)
+        h, a = like.new_empty(rows, self.halves * width), like.new_empty(rows, width)
         if rows:
             arguments = self._token_gemm("fc1_forward", groups, x, fc1)
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
             arguments.fields((probs,), "ff", *self.clamp_and_offset)
-            self._launch_token_gemm("fc1_forward", probs, arguments)
+            self._launch_token_gemm("fc1_forward", probs, arguments, isinstance(x, Gathered))
         return h, a
 
     def fc2_forward(
@@ -71,7 +87,12 @@ class CudaKernels(Unquantised):
         return self._linear("fc1_dgrad", groups, dh, None, Projection(fc1.weight, None))
 
     def fc2_dgrad(
-        self, groups: PlannedGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: PlannedGroups,
+        dy: Tensor | Gathered,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection,
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, width, tile = dy.shape[0], self.problem.ffn_hidden_size, self.tiles.fc2_dgrad
         dh, a, dp = torch.empty_like(h), h.new_empty(rows, width), torch.empty_like(probs)
@@ -83,7 +104,7 @@ class CudaKernels(Unquantised):
         arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
         arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
         arguments.fields((probs, partials), "iff", rows, *self.clamp_and_offset)
-        self._launch_token_gemm("fc2_dgrad", probs, arguments)
+        self._launch_token_gemm("fc2_dgrad", probs, arguments, isinstance(dy, Gathered))
 
         summing = kernel.probs_grad(probs.dtype)
         arguments = Arguments().fields((groups.plan, partials, dp), "ii", num_partials, rows)
@@ -93,8 +114,8 @@ class CudaKernels(Unquantised):
     def wgrad(
         self,
         groups: PlannedGroups,
-        grad_output: Tensor,
-        inputs: Tensor,
+        grad_output: Tensor | Gathered,
+        inputs: Tensor | Gathered,
         bias_scale: Tensor | None,
         weight: Destination | None,
         bias: Destination | None,
@@ -106,15 +127,17 @@ class CudaKernels(Unquantised):
         tile = self._tile(name)
         adds = [destination is None or destination.accumulate for destination in (weight, bias)]
         with Writable(weight, bias) as (dw, db):
-            arguments = self._arguments(tile)
-            arguments.row_matrix(aligned(grad_output), BOX).row_matrix(aligned(inputs), BOX)
+            arguments = self._arguments(tile, grad_output, inputs)
             arguments.expert_matrices(dw, PATCH_ROWS)
             # A `Schedule` is padded to its pointer's alignment.
             arguments.gemm_fields(db, groups.plan, "iii4xi", *self._schedule(name), all(adds))
             arguments.fields((bias_scale,), "ii", *adds)
             dtypes = [slots.base.dtype for slots in (dw, db) if slots]
             scale = _dtype_of(bias_scale)
-            gemm = kernel.weight_gemm(name, tile, inputs.dtype, scale, dtypes[0], dtypes[-1])
+            gathers = isinstance(grad_output, Gathered) or isinstance(inputs, Gathered)
+            gemm = kernel.weight_gemm(
+                name, tile, self.problem.dtype, scale, dtypes[0], dtypes[-1], gathers
+            )
             self._launch_persistent(gemm, arguments)
 
     def _linear(
@@ -133,18 +156,30 @@ class CudaKernels(Unquantised):
             self._launch_token_gemm(name, probs, arguments)
         return out
 
+    def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
+        if not slots.numel():
+            return given.new_zeros(length, given.shape[1])
+        moved, mover = given.new_empty(length, given.shape[1]), kernel.move(name, given.dtype)
+        chunks = given.shape[1] * given.itemsize // ALIGNMENT
+        arguments = Arguments().fields((aligned(given), slots, moved), "iii", *slots.shape, chunks)
+        self._launch(mover, _ceil_div(len(slots) * chunks, mover.threads), arguments)
+        return moved
+
     def _tile(self, name: str) -> Tile:
         tile: Tile = getattr(self.tiles, name)
         return tile
 
-    def _arguments(self, tile: Tile) -> Arguments:
-        return Arguments(self.driver if tile.uses_tma else None)
+    def _arguments(self, tile: Tile, *operands: Tensor | Gathered) -> Arguments:
+        arguments = Arguments(self.driver if tile.uses_tma else None)
+        for matrix, source in map(tokens_and_source, operands):
+            arguments.row_matrix(aligned(matrix), BOX, source=source)
+        return arguments
 
     def _token_gemm(
-        self, name: str, groups: PlannedGroups, left: Tensor, projection: Projection
+        self, name: str, groups: PlannedGroups, left: Tensor | Gathered, projection: Projection
     ) -> Arguments:
         """Arguments that begin with a `TokenGemm`."""
-        arguments = self._arguments(self._tile(name)).row_matrix(aligned(left), BOX)
+        arguments = self._arguments(self._tile(name), left)
         arguments.expert_matrices(weight_slots(projection), BOX)
         return arguments.gemm_fields(
             bias_slots(projection), groups.plan, "iii", *self._schedule(name)
@@ -155,9 +190,13 @@ class CudaKernels(Unquantised):
         counter = Tiles._fields.index(name)
         return counter, self.problem.num_experts, self.tiles[counter].band
 
-    def _launch_token_gemm(self, name: str, probs: Tensor | None, arguments: Arguments) -> None:
+    def _launch_token_gemm(
+        self, name: str, probs: Tensor | None, arguments: Arguments, gathers: bool = False
+    ) -> None:
         dtype, activation = self.problem.dtype, self.problem.activation
-        gemm = kernel.token_gemm(name, self._tile(name), dtype, _dtype_of(probs), activation)
+        gemm = kernel.token_gemm(
+            name, self._tile(name), dtype, _dtype_of(probs), activation, gathers
+        )
         self._launch_persistent(gemm, arguments)
 
     def _launch_persistent(self, gemm: Kernel, arguments: Arguments) -> None:

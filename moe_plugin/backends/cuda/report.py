@@ -18,10 +18,12 @@ from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, r
 from moe_plugin.backends.interface import ACTIVATIONS, Activation, Problem
 
 
-def compile_step(problem: Problem, arch: str) -> list[KernelReport]:
+def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport]:
     """A training step with fp32 probabilities that adds into fp32 `main_grad`."""
     types = (problem.dtype, torch.float32, torch.float32)
-    return _reports(kernels_of_a_step(tiles_for(arch, problem), problem.activation, *types), arch)
+    return _reports(
+        kernels_of_a_step(tiles_for(arch, problem), problem.activation, *types, routed), arch
+    )
 
 
 def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
@@ -31,7 +33,9 @@ def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
         Activation.named(name, 1.0) for name, (_, gated) in ACTIVATIONS.items() if gated
     ]
     either = (torch.float32, dtype)
-    steps = itertools.product(built_in_tiles(arch), activations, [dtype], either, either)
+    steps = itertools.product(
+        built_in_tiles(arch), activations, [dtype], either, either, (False, True)
+    )
     return _reports([*dict.fromkeys(k for step in steps for k in kernels_of_a_step(*step))], arch)
 
 

@@ -8,11 +8,12 @@ from torch import Tensor
 from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.gpu import capture
 from moe_plugin.backends.interface import Destination, Problem
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, require_choice
 
 MAX_ROWS = 2**30  # the reach of a ragged tensor map
 # Ours first. Jobs that overlap communication often set Transformer Engine's already.
 _SM_MARGINS = ("MOE_PLUGIN_SM_MARGIN", "NVTE_EXT_MARGIN_SM")
+_FUSED_GATHER = "MOE_PLUGIN_FUSED_GATHER"
 
 
 def check_sizes(problem: Problem) -> None:
@@ -38,6 +39,13 @@ def usable_sms(num_sms: int) -> int:
     if not margin.isdecimal() or int(margin) >= num_sms:
         raise SettingError(f"{name}={margin!r} is not valid; use 0 to {num_sms - 1}.")
     return num_sms - int(margin)
+
+
+def fuses_gather() -> bool:
+    """It becomes the default on a chip once it has been measured faster there, as on none yet."""
+    switch = os.environ.get(_FUSED_GATHER) or "0"
+    require_choice(_FUSED_GATHER, switch, ("0", "1"))
+    return switch == "1"
 
 
 def device_counts(counts: Tensor, num_rows: int, device: torch.device) -> Tensor:

@@ -64,7 +64,7 @@ def failure_apart(name: str, load: Loader, problem: Problem, kernels: Any) -> st
     if not is_on():
         return None
     sources = cache.digest_of_sources(Path(__file__).parents[1])
-    subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles)
+    subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles, kernels.fuses_gather)
     entry = cache.entry_name(f"verdict-{name}", _machine(problem.device), sources, *subject)
     if (verdict := cache.read(entry)) is None:
         _refuse_during_capture(problem)

@@ -15,6 +15,7 @@ from torch import Tensor
 from moe_plugin.backends.engine import Engine, Wanted
 from moe_plugin.backends.fp8 import BLOCK
 from moe_plugin.backends.interface import Destination, Problem, Projection, Weights
+from moe_plugin.backends.routing import Routed
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from moe_plugin.backends.torch.kernels import TorchKernels
@@ -44,10 +45,12 @@ def first_difference(engine: Engine, bias: bool = True, delay: bool = False) -> 
         judge = functools.partial(_fault_in_norm, limit=limit)
     # A layer may be first called under any of PyTorch's modes.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        wanted = _step(SixGemms("torch", on_cpu, kernels), counts, bias, delay)
-        for name, actual in _step(engine, counts, bias, delay).items():
-            if fault := judge(actual - wanted[name], wanted[name]):
-                return f"{name} differs from the torch backend's {fault}"
+        # Routing gives counts of any size, so an engine that needs them aligned never gets it.
+        for routed in (False, True) if getattr(engine, "count_alignment", 1) == 1 else (False,):
+            wanted = _step(SixGemms("torch", on_cpu, kernels), counts, bias, delay, routed)
+            for name, actual in _step(engine, counts, bias, delay, routed).items():
+                if fault := judge(actual - wanted[name], wanted[name]):
+                    return f"{'routed ' * routed}{name} differs from the torch backend's {fault}"
     return ""
 
 
@@ -89,7 +92,9 @@ def _fault_in_fp8(error: Tensor, reference: Tensor) -> str:
     return _fault_in_norm(error, reference) or (f"in {wrong} patches of 8 by 8" if wrong else "")
 
 
-def _step(engine: Engine, counts: list[int], bias: bool, delay: bool) -> dict[str, Tensor]:
+def _step(
+    engine: Any, counts: list[int], bias: bool, delay: bool, routed: bool
+) -> dict[str, Tensor]:
     problem: Problem = engine.problem
     generator = torch.Generator().manual_seed(0)
 
@@ -109,17 +114,24 @@ def _step(engine: Engine, counts: list[int], bias: bool, delay: bool) -> dict[st
     weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
     into = [[None if grad is None else Destination(grad, True) for grad in each] for each in grads]
     surplus = max(_SURPLUS, math.gcd(*counts))  # aligned counts come in aligned buffers
-    x, dy = (random(sum(counts) + surplus, problem.hidden_size) for _ in range(2))
-    probs = random(len(x), dtype=torch.float32).sigmoid()
+    shape: tuple[int, ...] = (sum(counts) + surplus,)
+    choices = torch.tensor(counts, device="cpu")
+    if routed:  # the same rows, shuffled into two slots a token, with the surplus dropped
+        dropped = choices.new_full((surplus + shape[0] % 2,), -1)
+        choices = torch.cat([torch.repeat_interleave(choices), dropped])
+        choices = choices[torch.randperm(len(choices), generator=generator, device="cpu")].view(
+            -1, 2
+        )
+        engine, shape = Routed(engine), choices.shape
+    x, dy = (random(shape[0], problem.hidden_size) for _ in range(2))
+    probs = random(math.prod(shape), dtype=torch.float32).sigmoid().view(shape)
 
-    y, saved, memo = engine.forward(
-        x, probs, x.new_tensor(counts, dtype=torch.int64), weights, Wanted()
-    )
+    y, saved, memo = engine.forward(x, probs, choices.to(problem.device), weights, Wanted())
     dx, dp, wgrad = engine.backward(memo, dy, saved, None if delay else into)
     if wgrad is not None:
         wgrad.run(into)
     names = ("y", "dp", "dx", "dW2", "db2", "dW1", "db1")
-    results = zip(names, (y, dp, dx, *grads[1], *grads[0]), strict=True)
+    results = zip(names, (y, dp.view(-1), dx, *grads[1], *grads[0]), strict=True)
     return {name: value.cpu().float() for name, value in results if isinstance(value, Tensor)}
 
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from moe_plugin.backends.engine import Destinations, Wanted
-from moe_plugin.backends.interface import Problem, Weights
+from moe_plugin.backends.interface import Mover, Problem, Weights
 from moe_plugin.backends.te.gradients import Remainder
 from moe_plugin.backends.te.operations import Build, operations_for, take_back
 from moe_plugin.backends.te.recipes import FUSED_ROW_ALIGNMENT, ROW_ALIGNMENT
 from moe_plugin.backends.te.step import Step
 from moe_plugin.backends.te.streams import in_turn
+from moe_plugin.backends.torch.mover import TorchMover
 
 
 @dataclass
@@ -47,9 +48,11 @@ class TEEngine:
     deterministic: bool
 
     name = "te"
+    takes_gathered = False
     release = staticmethod(take_back)
 
     def __post_init__(self) -> None:
+        self.mover: Mover = TorchMover()
         self.capturable = self.counts_on_device
         unfused = ROW_ALIGNMENT if self.problem.fp8 else 1
         self.row_alignment = FUSED_ROW_ALIGNMENT if self.fused else unfused

@@ -16,9 +16,10 @@ from moe_plugin.backends.torch.blocks import (
     tile_offsets,
 )
 from moe_plugin.backends.torch.kernels import HostGroups, TorchKernels
+from moe_plugin.backends.torch.mover import TorchMover
 
 
-class TorchFp8Kernels:
+class TorchFp8Kernels(TorchMover):
     counts_on_device = False
 
     def __init__(self, problem: Problem) -> None:

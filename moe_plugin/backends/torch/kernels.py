@@ -20,6 +20,7 @@ from moe_plugin.backends.interface import (
     Unquantised,
 )
 from moe_plugin.backends.torch import onednn
+from moe_plugin.backends.torch.mover import TorchMover
 
 _BLOCK_ELEMENTS = 2**16  # for each thread: a block and its temporaries stay in the cache
 
@@ -39,7 +40,7 @@ class HostGroups:
         return rows[: self.num_live].split(self.sizes)
 
 
-class TorchKernels(Unquantised):
+class TorchKernels(Unquantised, TorchMover):
     counts_on_device = False
 
     def __init__(self, problem: Problem) -> None:

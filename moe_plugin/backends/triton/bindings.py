@@ -7,7 +7,7 @@ from moe_plugin.backends.fp8 import BLOCK, blocks_in
 from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.kernel import Gemm, Kernel
-from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers, row_gemms
+from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers, moves, row_gemms
 from moe_plugin.backends.triton.kernels.probs_grad import probs_grad_kernel
 from moe_plugin.backends.triton.kernels.schedule import plan_kernel
 from moe_plugin.backends.triton.kernels.wgrad import wgrad_kernel
@@ -31,6 +31,12 @@ class Bindings:
         self.probs_grad = Kernel(
             "probs_grad", probs_grad_kernel, H=self.hidden, PARTIALS=partials, num_warps=8, **shared
         )
+
+    @staticmethod
+    @functools.cache
+    def move(name: str, top_k: int, hidden: int) -> Kernel:
+        function = {"gather": moves.gather_kernel, "combine": moves.combine_kernel}[name]
+        return Kernel(name, function, K=top_k, H=hidden, COLUMNS=1024, num_warps=4)
 
     def _gate_and_up(self, tile: Tile) -> dict[str, type[descriptors.Descriptor]]:
         """As two matrices, so that a tile is clipped at the edge of each."""

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
 from moe_plugin.backends.interface import Destination, Kernels, Problem, Projection, Weights
+from moe_plugin.backends.routing import Routed
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Kernel
@@ -56,8 +57,13 @@ def compiling_kernels(problem: Problem, arch: str, compiled: list[tuple[str, Any
     return kernels_for(problem)(problem, tiles_for(arch, problem), 1, _Compiling(compiled))
 
 
-def compile_step(problem: Problem, arch: str, bias: bool, rows: int) -> list[KernelReport]:
-    """Compile a training step that adds into fp32 `main_grad`. `problem.device` is `meta`."""
+def compile_step(
+    problem: Problem, arch: str, bias: bool, rows: int, top_k: int | None = None
+) -> list[KernelReport]:
+    """Compile a training step that adds into fp32 `main_grad`. `problem.device` is `meta`.
+
+    With `top_k`, the step is routed.
+    """
     experts, compiled = problem.num_experts, list[tuple[str, Any]]()
 
     def empty(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
@@ -71,8 +77,12 @@ def compile_step(problem: Problem, arch: str, bias: bool, rows: int) -> list[Ker
 
     x, probs = empty(rows, problem.hidden_size), empty(rows, dtype=torch.float32)
     weights = Weights(*(projection(*shape) for shape in problem.weight_shapes()))
-    engine = SixGemms("triton", problem, compiling_kernels(problem, arch, compiled))
-    y, saved, memo = engine.forward(x, probs, empty(experts, dtype=torch.int64), weights, Wanted())
+    engine: Any = SixGemms("triton", problem, compiling_kernels(problem, arch, compiled))
+    counts = empty(experts, dtype=torch.int64)
+    if top_k:
+        engine, x, probs = Routed(engine), x[: rows // top_k], probs.view(-1, top_k)
+        counts = probs.long()
+    y, saved, memo = engine.forward(x, probs, counts, weights, Wanted())
     engine.backward(memo, y, saved, [[*map(main_grad, each)] for each in weights])
     return [_report(name, arch, kernel) for name, kernel in compiled]
 

@@ -1,5 +1,6 @@
 """A Triton function together with all that stays the same from one launch to the next."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,8 +55,17 @@ class Gemm(Kernel):
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         super().__init__(name, function, TILE=tile, **constants, **options)
         self.tile, self._expert_block, self._halves = tile, expert_block, halves
+        self._gathering: dict[str, Gemm] = {}
         if tile.descriptors:
             self._layouts = [(function.arg_names.index(name), rows[name]) for name in rows]
+
+    def gathering(self, name: str) -> "Gemm":
+        """The form that reads this matrix of rows through a map, and so takes it as a pointer."""
+        if name not in self._gathering:
+            form = self._gathering[name] = copy.copy(self)
+            place = self.function.arg_names.index(name)
+            form._layouts = [layout for layout in self._layouts if layout[0] != place]
+        return self._gathering[name]
 
     def matrices(self, slots: Slots | None) -> tuple[Tensor | Descriptor | None, Tensor | None]:
         """The descriptor (or base pointer) and slot table of per-expert matrices.

@@ -5,24 +5,25 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Projection, Unquantised
+from moe_plugin.backends.interface import Destination, Gathered, Projection, Unquantised
 from moe_plugin.backends.triton.bindings import PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
-from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
+from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
 
 
 class TritonKernels(Launcher[PlainBindings], Unquantised):
     bind = PlainBindings
 
     def fc1_forward(
-        self, groups: DeviceGroups, x: Tensor, probs: Tensor, fc1: Projection
+        self, groups: DeviceGroups, x: Tensor | Gathered, probs: Tensor, fc1: Projection
     ) -> tuple[Tensor, Tensor]:
         gemm, width, halves = self.bound.fc1_forward, self.bound.width, self.bound.halves
+        x, source = located(x)
         h, a = x.new_empty(groups.num_rows, halves * width), x.new_empty(groups.num_rows, width)
         if groups.num_rows:
             self._launch_gemm(
-                gemm,
-                *(groups.row_tiles, aligned(x), aligned(probs)),
+                gemm if source is None else gemm.gathering("x"),
+                *(groups.row_tiles, x, source, aligned(probs)),
                 *(*gemm.matrices(weight_slots(fc1)), *pointers(bias_slots(fc1))),
                 *(h, h[:, width:] if halves == 2 else None, a),
             )
@@ -37,17 +38,21 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1, None)
 
     def fc2_dgrad(
-        self, groups: DeviceGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
+        self, groups: DeviceGroups, dy: Tensor | Gathered, h: Tensor, probs: Tensor, fc2: Projection
     ) -> tuple[Tensor, Tensor, Tensor]:
         gemm, width, num_rows = self.bound.fc2_dgrad, self.bound.width, groups.num_rows
         dh, a = h.new_empty(num_rows, self.bound.halves * width), h.new_empty(num_rows, width)
         dp = probs.new_empty(num_rows)
         if num_rows:
-            dy = aligned(dy)
             dp_partials = h.new_empty(self.bound.partials, num_rows, dtype=torch.float32)
             self._launch_gemm(
-                gemm,
-                *(groups.row_tiles, dy, aligned(probs), *gemm.matrices(weight_slots(fc2))),
+                gemm if isinstance(dy, Tensor) else gemm.gathering("dy"),
+                *(
+                    groups.row_tiles,
+                    *located(dy),
+                    aligned(probs),
+                    *gemm.matrices(weight_slots(fc2)),
+                ),
                 *(aligned(h), dh, a, dp_partials, num_rows),
             )
             self._finish_dp(groups, dp_partials, dy, fc2, dp)
@@ -56,8 +61,8 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
     def wgrad(
         self,
         groups: DeviceGroups,
-        grad_output: Tensor,
-        inputs: Tensor,
+        grad_output: Tensor | Gathered,
+        inputs: Tensor | Gathered,
         bias_scale: Tensor | None,
         weight: Destination | None,
         bias: Destination | None,
@@ -72,15 +77,14 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
             weight is not None and weight.accumulate,
             bias is not None and bias.accumulate,
         )
-        grad_output, scale = (
-            aligned(grad_output),
-            None if bias_scale is None else aligned(bias_scale),
-        )
+        if isinstance(grad_output, Gathered) or isinstance(inputs, Gathered):
+            gemm = gemm.gathering("inputs" if bias_scale is None else "grad_output")
+        left, scale = located(grad_output), None if bias_scale is None else aligned(bias_scale)
         with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
                 gemm,
-                *(groups.largest_first, groups.offsets, grad_output, aligned(inputs)),
-                *(*gemm.matrices(dw), grad_output, scale, *pointers(db)),
+                *(groups.largest_first, groups.offsets, *left, *located(inputs)),
+                *(*gemm.matrices(dw), left[0], scale, *pointers(db)),
             )
 
     def _linear(

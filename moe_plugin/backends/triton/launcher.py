@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu.limits import device_counts
-from moe_plugin.backends.gpu.slots import bias_slots
-from moe_plugin.backends.interface import Problem, Projection
+from moe_plugin.backends.gpu.limits import device_counts, fuses_gather
+from moe_plugin.backends.gpu.slots import aligned, bias_slots
+from moe_plugin.backends.interface import Gathered, Problem, Projection, RowMap, tokens_and_source
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -32,6 +32,11 @@ class DeviceGroups:
     num_rows: int
 
 
+def located(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
+    matrix, source = tokens_and_source(rows)
+    return aligned(matrix), source
+
+
 class Launcher(Generic[B]):
     bind: Callable[[Problem, Tiles], B]
     counts_on_device = True
@@ -41,6 +46,7 @@ class Launcher(Generic[B]):
         self.tiles = tiles
         self.num_sms = num_sms
         self.dispatch = dispatch
+        self.fuses_gather = fuses_gather() and not problem.fp8
 
     @functools.cached_property
     def bound(self) -> B:
@@ -61,11 +67,30 @@ class Launcher(Generic[B]):
         self.dispatch.launch(self.bound.plan, experts, (raw_counts, *outputs, num_rows))
         return DeviceGroups(*outputs, max_row_tiles, num_rows)
 
+    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("gather", tokens, row_map.slots, len(row_map.source))
+
+    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("combine", rows, row_map.slots, len(row_map.slots))
+
+    def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
+        if not slots.numel():
+            return given.new_zeros(length, given.shape[1])
+        moved = given.new_empty(length, given.shape[1])
+        kernel = self.bound.move(name, slots.shape[1], given.shape[1])
+        self.dispatch.launch(kernel, len(slots), (aligned(given), slots, moved))
+        return moved
+
     def _finish_dp(
-        self, groups: DeviceGroups, partials: Tensor, dy: Tensor | None, fc2: Projection, dp: Tensor
+        self,
+        groups: DeviceGroups,
+        partials: Tensor,
+        dy: Tensor | Gathered | None,
+        fc2: Projection,
+        dp: Tensor,
     ) -> None:
-        biases = pointers(bias_slots(fc2))
-        args = (groups.row_tiles, groups.offsets, partials, dy, *biases, dp, groups.num_rows)
+        rows, biases = (None, None) if dy is None else located(dy), pointers(bias_slots(fc2))
+        args = (groups.row_tiles, groups.offsets, partials, *rows, *biases, dp, groups.num_rows)
         self.dispatch.launch(self.bound.probs_grad, groups.max_row_tiles, args)
 
     def _launch_gemm(self, gemm: Gemm, *args: Any) -> None:

@@ -16,6 +16,7 @@ class ExpertsSection:
     delay_wgrad: bool = False
     fp8: Literal[RECIPES] | None = None  # type: ignore[valid-type]
     layout: Literal["stacked", "per_expert"] = "stacked"
+    fused_routing: bool = True
 
 
 @dataclass(frozen=True)

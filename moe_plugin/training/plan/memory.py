@@ -8,6 +8,7 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.training.config import Config, layout
 from moe_plugin.training.config.megatron_config import MegatronConfig
+from moe_plugin.training.config.sections import ExpertsSection
 
 _FP32 = 4
 
@@ -42,11 +43,10 @@ def activation_bytes(
     model = chunks[0].config
     has_experts = layout.has_experts(model)
     scores = 0 if fused_attention else config.data.sequence_length
-    fused_experts = config.experts.backend != "megatron"
     kept, recomputed = 0.0, 0.0
     for chunk in chunks:
         numbers = [layer.layer_number for layer in chunk.decoder.layers]
-        layers = [_layer_bytes(model, has_experts[n - 1], scores, fused_experts) for n in numbers]
+        layers = [_layer_bytes(model, has_experts[n - 1], scores, config.experts) for n in numbers]
         groups = _recomputed_groups(model, layers)
         later_layers = sum(layers) - sum(groups)  # freed before any group is recomputed
         kept += later_layers + len(groups) * model.hidden_size * model.params_dtype.itemsize
@@ -60,7 +60,7 @@ def activation_bytes(
 
 
 def _layer_bytes(
-    model: TransformerConfig, has_experts: bool, scores: int, fused_experts: bool
+    model: TransformerConfig, has_experts: bool, scores: int, experts: ExpertsSection
 ) -> float:
     """For one token, which attends with this many stored scores in each head."""
     width, hidden = model.params_dtype.itemsize, model.hidden_size
@@ -82,6 +82,10 @@ def _layer_bytes(
     elif "moe" not in dropped:
         # Under expert tensor parallelism, each rank keeps a row's whole input.
         rows = (model.moe_latent_size or hidden) * model.expert_tensor_parallel_size
+        fused_experts = experts.backend != "megatron"
+        on_one_rank = model.expert_model_parallel_size == model.expert_tensor_parallel_size == 1
+        if fused_experts and experts.fused_routing and on_one_rank:
+            rows = 0  # the experts keep the tokens, as the router does
         inner = (1 if fused_experts else 3) * halves * model.moe_ffn_hidden_size
         elements += model.moe_router_topk * (rows + inner)
         in_fp32 += 2 * model.num_moe_experts  # the router's logits and scores

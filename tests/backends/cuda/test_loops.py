@@ -7,7 +7,15 @@ from moe_plugin.backends.cuda.tiles import built_in_tiles
 from moe_plugin.backends.interface import Destination, Projection
 from tests.emulator.device import Schedule
 from tests.emulator.gpu import emulated_gpu
-from tests.emulator.scenarios import LOOPS, deep_tiles, many_short_tiles, running_loop, running_on
+from tests.emulator.scenarios import (
+    LOOPS,
+    deep_tiles,
+    gathered_tiles,
+    many_short_gathered_tiles,
+    many_short_tiles,
+    running_loop,
+    running_on,
+)
 from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
@@ -53,6 +61,21 @@ def test_more_tiles_than_the_queue_holds(loop, schedule):
     with running_loop(loop, schedule=schedule, num_sms=1) as device:
         many_short_tiles()
     assert device.launched[-1].shared_bytes == LOOPS[loop][1].shared_bytes
+
+
+@every_loop_and_schedule(cooperative256x2=Schedule.FORWARD)
+def test_gathering_in_the_gemms(loop, schedule):
+    with running_loop(loop, schedule=schedule) as device:
+        gathered_tiles()
+    gathering = {kernel.name for kernel in device.launched if "Gather::NONE" not in kernel.source}
+    assert gathering >= {"fc1_forward", "fc2_dgrad", "fc2_wgrad", "fc1_wgrad"}
+    assert "gather" not in gathering
+
+
+@every_loop_and_schedule()
+def test_gatherers_go_round_the_queue(loop, schedule):
+    with running_loop(loop, schedule=schedule, num_sms=1):
+        many_short_gathered_tiles()
 
 
 @pytest.mark.exhaustive

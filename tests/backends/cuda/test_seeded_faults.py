@@ -8,7 +8,7 @@ import pytest
 
 from moe_plugin.backends.cuda.kernel import SOURCES
 from tests.emulator.device import Schedule
-from tests.emulator.scenarios import deep_tiles, many_short_tiles, running_loop
+from tests.emulator.scenarios import deep_tiles, gathered_tiles, many_short_tiles, running_loop
 from tests.support import exhaustive
 
 
@@ -40,12 +40,12 @@ EVERYDAY = {
     ),
     "too many bytes expected": Fault(
         "hopper.cuh",
-        {"(full, Tiling::STAGE_BYTES)": "(full, Tiling::STAGE_BYTES + 16)"},
+        {"(full, Tiling::STAGE_BYTES": "(full, Tiling::STAGE_BYTES + 16"},
         "deadlock:\n  block 0, threads 0 to 255 wait at mbarrier",
     ),
     "too few bytes expected": Fault(
         "hopper.cuh",
-        {"(full, Tiling::STAGE_BYTES)": "(full, Tiling::STAGE_BYTES - BOX_BYTES)"},
+        {"(full, Tiling::STAGE_BYTES": "(full, Tiling::STAGE_BYTES - BOX_BYTES"},
         "wgmma .* races with the TMA load",
     ),
     "a descriptor's strides swapped": Fault(
@@ -68,6 +68,12 @@ EVERYDAY = {
         {"copy_wait<STAGES - 2>": "copy_wait<STAGES - 1>"},
         "ldmatrix .* races with the cp.async .* still in flight",
         loop="ampere128",
+    ),
+    "no fence between the gather and the products": Fault(
+        "hopper.cuh",
+        drop("if constexpr (GATHERERS > 0) ptx::fence_async_proxy();"),
+        "wgmma .* races with the cp.async .* no proxy fence",
+        scenario=gathered_tiles,
     ),
     "no block barrier in the main loop": Fault(
         "ampere.cuh",
@@ -145,6 +151,36 @@ FURTHER = {
         {"i64(row) * stride + column": "i64(column) * stride + row"},
         "cp.async at .* is (misaligned|outside every tensor)",
         loop="ampere128",
+    ),
+    "no arrival after the gather": Fault(
+        "hopper.cuh",
+        drop("ptx::arrive_after_copies(barrier(FULL, at.stage));"),
+        "deadlock",
+        scenario=gathered_tiles,
+    ),
+    "an arrival before the gather has landed": Fault(
+        "hopper.cuh",
+        {"ptx::arrive_after_copies(": "ptx::arrive("},
+        "wgmma .* races with the cp.async .* still in flight",
+        scenario=gathered_tiles,
+    ),
+    "the gatherers left out of the count": Fault(
+        "hopper.cuh",
+        {"1 + GATHERERS": "1"},
+        "mbarrier|races with",
+        scenario=gathered_tiles,
+    ),
+    "no wait before the gather": Fault(
+        "hopper.cuh",
+        drop("ptx::wait(barrier(EMPTY, at.stage), !at.parity);"),
+        "mbarrier|cp.async .* races with",
+        scenario=gathered_tiles,
+    ),
+    "no zeros beyond an expert's gathered rows": Fault(
+        "operands.cuh",
+        {"return has_row(row) && column": "return column"},
+        "w1: relative error",
+        scenario=gathered_tiles,
     ),
     "surplus rows left unwritten": Fault(
         "linear.cuh", drop("ptx::store(out + i, Words{});"), "y: relative error nan"

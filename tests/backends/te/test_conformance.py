@@ -1,11 +1,14 @@
 """The conformance suite on `te`, wherever a Transformer Engine can run."""
 
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.backends import test_conformance as suite
+from tests.backends import test_routing as routing
 from tests.support.cases import check_step, make_batch
+from tests.support.routes import check_routed, make_routes
 from tests.support.te_layers import make_layer, reasons_against, skip_module_without_te
 
 skip_module_without_te()
@@ -27,6 +30,7 @@ globals().update(
 @pytest.fixture(autouse=True)
 def within_the_gate(monkeypatch, request):
     monkeypatch.setattr(suite, "make_layer", make_layer)
+    monkeypatch.setattr(routing, "make_layer", make_layer)
     if request.node.name.startswith(_READ_THE_BIAS) and (reasons := reasons_against(bias=True)):
         pytest.skip(reasons[0])
     if request.node.name.startswith("test_nan_in_a_live_row") and "clamp" in request.node.name:
@@ -51,3 +55,10 @@ def test_any_configuration(backend, counts, surplus, sizes, options):
     assume(not reasons_against(**options))
     layer = make_layer(backend, len(counts), *(8 * size for size in sizes), **options)
     check_step(layer, make_batch(layer, counts, surplus))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_routed(backend, dtype):
+    layer = make_layer(backend, dtype=dtype, delay_wgrad=not reasons_against(delay_wgrad=True))
+    check_routed(layer, make_routes(layer))
+    routing.test_backward_keeps_no_copy_of_the_rows(backend)

@@ -82,6 +82,7 @@ void store_matrices(u32 row, Words words);
 void barrier_init(u32 barrier, int arrivals);
 void arrive(u32 barrier);
 void arrive_releasing(u32 barrier);
+void arrive_after_copies(u32 barrier);
 void arrive_expecting(u32 barrier, int bytes);
 void wait(u32 barrier, int parity);
 void wait_acquiring(u32 barrier, int parity);

@@ -44,9 +44,10 @@ struct Thread : Actor {
   Block* home;
   Fiber* fiber;
   AsyncGroups copies, box_stores;
-  void* operands = nullptr;        // of the collective instruction that it is in
-  const char* waits_at = nullptr;  // an instruction
-  u32 waits_on = 0;                // an mbarrier
+  const Actor* awaits_copies = nullptr;  // an mbarrier, in place of the thread itself
+  void* operands = nullptr;              // of the collective instruction that it is in
+  const char* waits_at = nullptr;        // an instruction
+  u32 waits_on = 0;                      // an mbarrier
   bool exited = false;
 
   int lane() const { return thread % LANES; }

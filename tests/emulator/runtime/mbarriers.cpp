@@ -62,6 +62,16 @@ void ptx::arrive_releasing(u32 address) {
   arrive(address);
 }
 
+// The copies land now, but as the barrier's: only a wait for its phase is ordered after them.
+void ptx::arrive_after_copies(u32 address) {
+  Mbarrier& barrier = self->home->mbarrier(local(address), *self);
+  self->awaits_copies = &barrier;
+  self->copies.commit();
+  self->copies.wait(0);
+  self->awaits_copies = nullptr;
+  arrive_at(barrier);
+}
+
 void ptx::arrive_expecting(u32 address, int bytes) {
   Mbarrier& barrier = self->home->mbarrier(local(address), *self);
   barrier.pending_bytes += bytes;

@@ -112,7 +112,8 @@ void ptx::copy_async(u32 to, const void* from, bool valid) {
   if (valid) check_global(CP_ASYNC.name, from, CHUNK, CHUNK);
   self->home->shared->begin(*self, CP_ASYNC, local(to));
   self->copies.issue([to = local(to), from = valid ? from : nullptr] {
-    char* const chunk = self->home->shared->end(*self, CP_ASYNC, to, *self);
+    const Actor& observer = self->awaits_copies ? *self->awaits_copies : *self;
+    char* const chunk = self->home->shared->end(*self, CP_ASYNC, to, observer);
     from ? memcpy(chunk, from, CHUNK) : memset(chunk, 0, CHUNK);
   });
 }

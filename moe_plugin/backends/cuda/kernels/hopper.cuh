@@ -3,7 +3,8 @@
 //   scheduler --tiles--> producer --stages--> two warpgroups of consumers --patches--> copy engine
 //
 // The blocks of a cluster work on tiles one above the other. Where those share their right operand,
-// each block loads half of it for both.
+// each block loads half of it for both. The copy engine cannot gather, so an operand that is read
+// through a map is loaded by two more warps, with cp.async, and by each block for itself.
 #pragma once
 
 #include "epilogue.cuh"
@@ -18,6 +19,11 @@ class HopperLoop {
   static constexpr bool PINGPONG = Tiling::LOOP == Loop::PINGPONG;
   static constexpr int WARPGROUP = 4;
   static constexpr int TILES_AT_ONCE = PINGPONG ? 2 : 1;
+  static constexpr bool GATHERS_LEFT = Tiling::GATHER == Gather::LEFT;
+  static constexpr bool GATHERS_RIGHT = Tiling::GATHER == Gather::RIGHT;
+  static constexpr int GATHERED_BOXES =
+      GATHERS_LEFT * LEFT_BOXES + GATHERS_RIGHT * Tiling::RIGHT_BOXES;
+  static constexpr int GATHERERS = GATHERED_BOXES ? 2 * WARP : 0;  // the block's last threads
 
   // The next tile is drawn this many steps before the producer needs it. Any earlier, and a block
   // that is deep in a large expert would hold back a tile that an idle one could take.
@@ -74,6 +80,8 @@ class HopperLoop {
         if (ptx::elect()) produce();
       } else if (warp == MATH_WARPS + 1 && rank == 0) {
         if (ptx::elect()) schedule();
+      } else if (warp >= MATH_WARPS + 2) {
+        if constexpr (GATHERERS > 0) gather();
       }
       leave();
     }
@@ -99,7 +107,7 @@ class HopperLoop {
 
   DEVICE void init_barriers() const {
     for (int stage = 0; stage < STAGES; ++stage) {
-      ptx::barrier_init(barrier(FULL, stage), 1);
+      ptx::barrier_init(barrier(FULL, stage), 1 + GATHERERS);
       ptx::barrier_init(barrier(EMPTY, stage), MATH_WARPS / TILES_AT_ONCE * CLUSTER);
     }
     for (int group = 0; group < 2; ++group) ptx::barrier_init(barrier(TURN, group), WARPGROUP);
@@ -156,20 +164,48 @@ class HopperLoop {
 
   DEVICE void load_stage(const Tile& tile, int step, int stage, bool shares_right) const {
     const u32 full = barrier(FULL, stage);
-    ptx::arrive_expecting(full, Tiling::STAGE_BYTES);
+    ptx::arrive_expecting(full, Tiling::STAGE_BYTES - GATHERED_BOXES * BOX_BYTES);
+    if constexpr (!GATHERS_LEFT) {
 #pragma unroll
-    for (int box = 0; box < LEFT_BOXES; ++box) {
-      const auto from = op.gemm.left_box(tile, box, step);
-      ptx::tma_load(left_boxes(stage) + box * BOX_BYTES, from.map, from.corner, full);
+      for (int box = 0; box < LEFT_BOXES; ++box) {
+        const auto from = op.gemm.left_box(tile, box, step);
+        ptx::tma_load(left_boxes(stage) + box * BOX_BYTES, from.map, from.corner, full);
+      }
     }
+    if constexpr (!GATHERS_RIGHT) {
 #pragma unroll
-    for (int box = 0; box < Tiling::RIGHT_BOXES; ++box) {
-      const auto from = op.gemm.right_box(tile, box, step);
-      const u32 to = right_boxes(stage) + box * BOX_BYTES;
-      if (CLUSTER == 1 || !shares_right)
-        ptx::tma_load(to, from.map, from.corner, full);
-      else if (box % CLUSTER == rank)
-        ptx::tma_multicast(to, from.map, from.corner, full, (1 << CLUSTER) - 1);
+      for (int box = 0; box < Tiling::RIGHT_BOXES; ++box) {
+        const auto from = op.gemm.right_box(tile, box, step);
+        const u32 to = right_boxes(stage) + box * BOX_BYTES;
+        if (CLUSTER == 1 || !shares_right)
+          ptx::tma_load(to, from.map, from.corner, full);
+        else if (box % CLUSTER == rank)
+          ptx::tma_multicast(to, from.map, from.corner, full, (1 << CLUSTER) - 1);
+      }
+    }
+  }
+
+  // No stage fills without these threads, so the consumers keep them up with the queue.
+  DEVICE void gather() const {
+    const int thread = ptx::thread() % GATHERERS;
+    Cursor at(0);
+    for (int i = 0;; ++i) {
+      const Tile tile = read(i).tile;
+      if (!tile.steps) return;
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step, at.advance()) {
+        ptx::wait(barrier(EMPTY, at.stage), !at.parity);
+#pragma unroll 1
+        for (int box = 0; box < GATHERED_BOXES; ++box) {
+          const u32 to =
+              (GATHERS_LEFT ? left_boxes(at.stage) : right_boxes(at.stage)) + box * BOX_BYTES;
+          if constexpr (GATHERS_LEFT)
+            copy_rows<BOX, GATHERERS>(to, op.gemm.left_box(tile, box, step), thread);
+          else
+            copy_rows<BOX, GATHERERS>(to, op.gemm.right_box(tile, box, step), thread);
+        }
+        ptx::arrive_after_copies(barrier(FULL, at.stage));
+      }
     }
   }
 
@@ -208,6 +244,7 @@ class HopperLoop {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, previous = at.stage, at.advance()) {
       ptx::wait(barrier(FULL, at.stage), at.parity);
+      if constexpr (GATHERERS > 0) ptx::fence_async_proxy();  // cp.async is not of that proxy
       if (PINGPONG && step == steps - 1) {
         ptx::sync_warp();
         if (lane == 0) ptx::arrive(barrier(TURN, 1 - group));

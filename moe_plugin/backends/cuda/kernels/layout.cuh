@@ -26,12 +26,17 @@ enum class Loop {
   PINGPONG,     // they take tiles in turns, so one multiplies during the other's epilogue
 };
 
+// The operand, if any, whose rows are read through a map from among the tokens.
+enum class Gather { NONE, LEFT, RIGHT };
+
 // The counterpart of `Tile` in tiles.py.
-template <Loop LOOP_, int N_, int STAGES_, int BUFFERS_, int CLUSTER_, bool PREFETCH_>
+template <Loop LOOP_, int N_, int STAGES_, int BUFFERS_, int CLUSTER_, bool PREFETCH_,
+          Gather GATHER_>
 struct TilingOf {
   static constexpr Loop LOOP = LOOP_;
   static constexpr int N = N_, STAGES = STAGES_, BUFFERS = BUFFERS_, CLUSTER = CLUSTER_;
   static constexpr bool PREFETCH = PREFETCH_;
+  static constexpr Gather GATHER = GATHER_;
   static constexpr bool TMA = LOOP != Loop::AMPERE;
   static constexpr int RIGHT_BOXES = N / BOX;
   static constexpr int STAGE_BYTES = (LEFT_BOXES + RIGHT_BOXES) * BOX_BYTES;

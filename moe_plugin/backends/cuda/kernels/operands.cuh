@@ -26,12 +26,30 @@ struct View {
   DEVICE bool contains(int row, int column) const { return row < rows && column < columns; }
 };
 
+// The same, of rows that lie among the tokens. No tensor map can express it.
+template <class T>
+struct GatheredView {
+  const int* source;
+  T* origin;
+  int rows, columns, stride;
+
+  DEVICE GatheredView from(int row, int column) const {
+    return {source + row, origin + column, rows - row, columns - column, stride};
+  }
+  DEVICE T* pointer(int row, int column) const {
+    return origin + i64(has_row(row) ? ptx::load(source + row) : 0) * stride + column;
+  }
+  DEVICE bool has_row(int row) const { return row < rows; }
+  DEVICE bool contains(int row, int column) const { return has_row(row) && column < columns; }
+};
+
 // A row for each token.
 template <class T>
 struct RowMatrix {
   TensorMap map;
   T* base;
   int columns, stride;
+  const int* source;  // each row's place in `base`, for a kernel that gathers
 
   // One map clips at any expert's last row. Its y ends at REACH, so we start `size` short of that;
   // z steps forward by rows, and w steps back by REACH rows.
@@ -39,6 +57,14 @@ struct RowMatrix {
     constexpr int REACH = 1 << 30;
     const Coordinates corner = {0, REACH - size, start + size, REACH};
     return {&map, corner, base + i64(start) * stride, size, columns, stride};
+  }
+
+  template <bool GATHERED>
+  DEVICE auto operand(int start, int size) const {
+    if constexpr (GATHERED)
+      return GatheredView<T>{source + start, base, size, columns, stride};
+    else
+      return rows(start, size);
   }
 };
 
@@ -68,10 +94,12 @@ struct ExpertVectors {
 };
 
 // Starts copying ROWS swizzled rows. Each of COPIERS threads calls this.
-template <int ROWS, int COPIERS, class T>
-DEVICE void copy_rows(u32 to, const View<T>& from, int thread) {
+template <int ROWS, int COPIERS, template <class> class AnyView, class T>
+DEVICE void copy_rows(u32 to, const AnyView<T>& from, int thread) {
   const int chunk = thread % 8, column = chunk * 16 / sizeof(T);
-#pragma unroll
+  // Each gathered row in flight takes registers for its address, and there are few to spare.
+  constexpr int UNROLL = SAME<AnyView<T>, View<T>> ? ROWS : COPIERS < 128 ? 4 : 1;
+#pragma unroll UNROLL
   for (int first = 0; first < ROWS; first += COPIERS / 8) {
     const int row = first + thread / 8;
     ptx::copy_async(swizzled(to, row, chunk), from.pointer(row, column),

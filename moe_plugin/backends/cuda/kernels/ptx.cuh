@@ -211,6 +211,12 @@ DEVICE void arrive_releasing(u32 barrier) {
                : "memory");
 }
 
+// Arrives once this thread's `copy_async`s have landed. It is one of the arrivals that are
+// expected.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

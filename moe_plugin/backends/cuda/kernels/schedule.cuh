@@ -67,8 +67,9 @@ struct TokenGemm {
             steps};
   }
 
-  DEVICE View<Element> left_box(const Tile& tile, int box, int step) const {
-    return left.rows(tile.start, tile.size).from(box * BOX, step * BOX);
+  DEVICE auto left_box(const Tile& tile, int box, int step) const {
+    return left.template operand<Tiling::GATHER == Gather::LEFT>(tile.start, tile.size)
+        .from(box * BOX, step * BOX);
   }
 
   DEVICE View<Element> right_box(const Tile& tile, int box, int step) const {
@@ -114,12 +115,14 @@ struct WeightGemm {
             steps};
   }
 
-  DEVICE View<Element> left_box(const Tile& tile, int box, int step) const {
-    return left.rows(tile.start, tile.size).from(step * BOX, tile.row + box * BOX);
+  DEVICE auto left_box(const Tile& tile, int box, int step) const {
+    return left.template operand<Tiling::GATHER == Gather::LEFT>(tile.start, tile.size)
+        .from(step * BOX, tile.row + box * BOX);
   }
 
-  DEVICE View<Element> right_box(const Tile& tile, int box, int step) const {
-    return right.rows(tile.start, tile.size).from(step * BOX, tile.column + box * BOX);
+  DEVICE auto right_box(const Tile& tile, int box, int step) const {
+    return right.template operand<Tiling::GATHER == Gather::RIGHT>(tile.start, tile.size)
+        .from(step * BOX, tile.column + box * BOX);
   }
 };
 

@@ -57,8 +57,30 @@ def row_block(
 
 
 @triton.jit
+def gathered_block(
+    matrix: tl.tensor,
+    source: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSE: tl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`row_block` of `matrix[source]` or, with no `source`, of the matrix itself."""
+    if source is None:
+        return row_block(matrix, start, size, column, WIDTH, WIDTH, ROWS, COLUMNS, TRANSPOSE)
+    else:
+        rows = tl.arange(0, ROWS)
+        tokens = tl.load(source + start + rows, rows < size, other=0).to(tl.int64)
+        return _block(matrix, tokens, rows < size, column, WIDTH, WIDTH, COLUMNS, TRANSPOSE)
+
+
+@triton.jit
 def load_rows(
     matrix: tl.tensor,
+    source: tl.tensor,
     start: tl.tensor,
     size: tl.tensor,
     row: tl.tensor,
@@ -69,14 +91,17 @@ def load_rows(
     TILE: tl.constexpr,
     TRANSPOSE: tl.constexpr = False,
 ) -> tl.tensor:
-    """The block at (`row`, `column`) of `matrix[start : start + size]`, or its transpose."""
-    if TILE.descriptors:
+    """The block at (`row`, `column`) of `matrix[start : start + size]`, or its transpose.
+
+    No descriptor can follow a `source`, so with one the matrix comes as a pointer.
+    """
+    if TILE.descriptors and source is None:
         block = load_ragged(matrix, start, size, [row, column])
         return block.T if TRANSPOSE else block
     else:
         # Loaded transposed: Triton 3.6 drops `cp.async` for a left operand transposed afterwards.
-        pointers, mask = row_block(
-            matrix, start + row, size - row, column, WIDTH, WIDTH, ROWS, COLUMNS, TRANSPOSE
+        pointers, mask = gathered_block(
+            matrix, source, start + row, size - row, column, WIDTH, ROWS, COLUMNS, TRANSPOSE
         )
         return tl.load(pointers, mask, other=0.0)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_plugin.backends.triton.kernels.memory import expert_pointer, load_vector, row_block
+from moe_plugin.backends.triton.kernels.memory import expert_pointer, gathered_block, load_vector
 from moe_plugin.backends.triton.kernels.schedule import row_tile
 
 
@@ -13,6 +13,7 @@ def probs_grad_kernel(
     offsets: tl.tensor,
     dp_partials: tl.tensor,
     dy: tl.tensor,
+    source: tl.tensor,
     biases: tl.tensor,
     bias_slots: tl.tensor,
     dp: tl.tensor,
@@ -38,7 +39,7 @@ def probs_grad_kernel(
             bias = expert_pointer(biases, tl.load(bias_slots + expert))
             products = tl.zeros((TILE_M, 64), tl.float32)
             for column in range(0, H, 64):
-                pointers, mask = row_block(dy, start, size, column, H, H, TILE_M, 64)
+                pointers, mask = gathered_block(dy, source, start, size, column, H, TILE_M, 64)
                 block = tl.load(pointers, mask, other=0.0).to(tl.float32)
                 products += block * load_vector(bias, column, H, 64)[None, :]
             total += tl.sum(products, axis=1)

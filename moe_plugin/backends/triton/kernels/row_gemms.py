@@ -24,6 +24,7 @@ from moe_plugin.backends.triton.kernels.schedule import banded, row_tile
 @triton.jit
 def _main_loop(
     rows: tl.tensor,
+    source: tl.tensor,
     start: tl.tensor,
     size: tl.tensor,
     weights: tl.tensor,
@@ -39,7 +40,7 @@ def _main_loop(
     total = tl.full((TILE.m, TILE.n), 0, tl.float32)
     for step in range(tl.cdiv(K, TILE.k)):
         k = step * TILE.k
-        left = load_rows(rows, start, size, 0, k, K, TILE.m, TILE.k, TILE)
+        left = load_rows(rows, source, start, size, 0, k, K, TILE.m, TILE.k, TILE)
         if FORWARD:
             right = load_weight(weights, slot, column, k, HALVES, N, K, TILE.n, TILE.k, TILE).T
         else:
@@ -52,6 +53,7 @@ def _main_loop(
 def fc1_forward_kernel(
     row_tiles: tl.tensor,
     x: tl.tensor,
+    source: tl.tensor,
     probs: tl.tensor,
     weights: tl.tensor,
     weight_slots: tl.tensor,
@@ -78,7 +80,9 @@ def fc1_forward_kernel(
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
         slot = tl.load(weight_slots + expert)
-        total = _main_loop(x, start, size, weights, slot, n * TILE_F, F, H, HALVES, True, TILE)
+        total = _main_loop(
+            x, source, start, size, weights, slot, n * TILE_F, F, H, HALVES, True, TILE
+        )
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
         if biases is not None:
@@ -130,7 +134,9 @@ def linear_kernel(
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
         slot = tl.load(weight_slots + expert)
-        total = _main_loop(rows, start, size, weights, slot, n * TILE.n, N, K, 1, FORWARD, TILE)
+        total = _main_loop(
+            rows, None, start, size, weights, slot, n * TILE.n, N, K, 1, FORWARD, TILE
+        )
 
         if biases is not None:
             p = load_vector(probs, start, start + size, TILE.m)[:, None]
@@ -165,6 +171,7 @@ def load_h(
 def fc2_dgrad_kernel(
     row_tiles: tl.tensor,
     dy: tl.tensor,
+    source: tl.tensor,
     probs: tl.tensor,
     weights: tl.tensor,
     weight_slots: tl.tensor,
@@ -194,7 +201,7 @@ def fc2_dgrad_kernel(
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
         slot = tl.load(weight_slots + expert)
-        total = _main_loop(dy, start, size, weights, slot, n * TILE.n, F, H, 1, False, TILE)
+        total = _main_loop(dy, source, start, size, weights, slot, n * TILE.n, F, H, 1, False, TILE)
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
         fetched = ()  # type: tuple  # as a comment: Triton would evaluate an annotation

@@ -6,9 +6,9 @@ import triton.language as tl
 from moe_plugin.backends.triton.kernels.memory import (
     column_slice,
     expert_pointer,
+    gathered_block,
     load_rows,
     load_vector,
-    row_block,
     store_weight_grad,
 )
 from moe_plugin.backends.triton.kernels.schedule import banded, turns, weight_tile
@@ -19,7 +19,9 @@ def wgrad_kernel(
     largest_first: tl.tensor,
     offsets: tl.tensor,
     grad_output: tl.tensor,
+    grad_source: tl.tensor,
     inputs: tl.tensor,
+    input_source: tl.tensor,
     weight_grads: tl.tensor,
     weight_slots: tl.tensor,
     grad_output_pointer: tl.tensor,
@@ -39,7 +41,9 @@ def wgrad_kernel(
             largest_first,
             offsets,
             grad_output,
+            grad_source,
             inputs,
+            input_source,
             weight_grads,
             weight_slots,
             E,
@@ -59,6 +63,7 @@ def wgrad_kernel(
             OUT,
             ADD_TO_BIAS,
             TILE.warps,
+            grad_source,
         )
 
 
@@ -67,7 +72,9 @@ def _weight_grads(
     largest_first: tl.tensor,
     offsets: tl.tensor,
     grad_output: tl.tensor,
+    grad_source: tl.tensor,
     inputs: tl.tensor,
+    input_source: tl.tensor,
     grads: tl.tensor,
     slots: tl.tensor,
     E: tl.constexpr,
@@ -93,9 +100,21 @@ def _weight_grads(
         for step in range(steps):
             k = step * TILE.k
             left = load_rows(
-                grad_output, start, size, k, m * TILE.m, OUT, TILE.k, TILE.m, TILE, TRANSPOSE=True
+                grad_output,
+                grad_source,
+                start,
+                size,
+                k,
+                m * TILE.m,
+                OUT,
+                TILE.k,
+                TILE.m,
+                TILE,
+                TRANSPOSE=True,
             )
-            right = load_rows(inputs, start, size, k, n * TILE.n, IN, TILE.k, TILE.n, TILE)
+            right = load_rows(
+                inputs, input_source, start, size, k, n * TILE.n, IN, TILE.k, TILE.n, TILE
+            )
             total = tl.dot(left, right, total, input_precision="ieee")
 
         slot = tl.load(slots + expert)
@@ -116,6 +135,7 @@ def sum_bias_grads(
     OUT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     WARPS: tl.constexpr,
+    source: tl.tensor = None,
 ) -> None:
     """A pass of its own: summing inside the GEMM would pull an operand through the registers."""
     ROWS: tl.constexpr = 32 * WARPS
@@ -128,7 +148,9 @@ def sum_bias_grads(
         end = tl.load(offsets + expert + 1)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for row in range(tl.load(offsets + expert), end, ROWS):
-            pointers, mask = row_block(grad_output, row, end - row, column, OUT, OUT, ROWS, COLUMNS)
+            pointers, mask = gathered_block(
+                grad_output, source, row, end - row, column, OUT, ROWS, COLUMNS
+            )
             block = tl.load(pointers, mask, other=0.0).to(tl.float32)
             if scale is not None:
                 block *= load_vector(scale, row, end, ROWS)[:, None]

@@ -1,0 +1,82 @@
+"""`routed` on every backend, in both forms of the gather, against the float64 loop."""
+
+import pytest
+import torch
+
+from moe_plugin.backends.routing import sort_by_expert
+from tests.support.cases import DEVICE, engine_of, grads, make_layer
+from tests.support.routes import check_routed, gathering, make_routes
+
+
+@pytest.fixture(params=[False, True], ids=["copied", "fused"])
+def fused(request, backend):
+    if request.param and backend in ("torch", "te"):
+        pytest.skip("this backend always copies")
+    with gathering(request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layout": "per_expert", "delay_wgrad": True},
+        {"bias": False, "dtype": torch.bfloat16, "activation": "squared_relu"},
+    ],
+    ids=str,
+)
+def test_routed_step(backend, fused, options):
+    layer = make_layer(backend, **options)
+    assert engine_of(layer).mover.fuses_gather == fused
+    check_routed(layer, make_routes(layer))
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [torch.empty(0, 2, dtype=torch.int64), [[-1, -1]] * 3, [[2, 2, 2]] * 2, [[3], [-1], [0], [3]]],
+    ids=["no tokens", "all dropped", "one expert thrice", "one slot"],
+)
+def test_routed_edges(backend, indices):
+    layer = make_layer(backend, experts=4, hidden=16, ffn=8)
+    check_routed(layer, make_routes(layer, indices))
+
+
+def by_hand(layer, routes):
+    """Gather, `forward`, and a sum in fp32 in the order of the slots."""
+    layer.zero_grad()
+    flat, top_k = routes.indices.flatten(), routes.indices.shape[1]
+    order = torch.cat([(flat == e).nonzero()[:, 0] for e in range(layer.num_experts)])
+    x = routes.tokens.detach()[order // top_k].requires_grad_()
+    y = layer(x, flat[order].bincount(minlength=layer.num_experts), routes.weights.flatten()[order])
+    y.backward(routes.dy[order // top_k])
+
+    def summed(rows):
+        slots = rows.new_zeros(len(flat), rows.shape[1]).index_copy(0, order, rows.detach())
+        return sum(slots.float().unflatten(0, (-1, top_k)).unbind(1)).to(rows.dtype)
+
+    return {"y": summed(y), "x": summed(x.grad), **grads(layer)}
+
+
+def test_it_equals_copies_made_by_hand_bit_for_bit(backend, fused):
+    layer = make_layer(backend, experts=3, dtype=torch.bfloat16)
+    routes = make_routes(layer, tokens=21, top_k=5)
+    actual, wanted = routes.results(layer), by_hand(layer, routes)
+    torch.testing.assert_close({name: actual[name] for name in wanted}, wanted, rtol=0, atol=0)
+
+
+def test_backward_keeps_no_copy_of_the_rows(backend):
+    layer, kept = make_layer(backend, hidden=40, ffn=8), []
+    routes = make_routes(layer, tokens=10, top_k=4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        routes.forward(layer)
+    wide = [tensor for tensor in kept if tensor.shape[1:] == (40,) or tensor.numel() > 40 * 16]
+    assert [tensor.data_ptr() for tensor in wide] == [routes.tokens.data_ptr()]
+
+
+def test_an_index_that_the_host_cannot_check_counts_as_dropped():
+    indices = torch.tensor([[2, 2**40], [-7, 0], [3, 2], [2**16 + 1, -1]], device=DEVICE)
+    (source, slots), counts, order = sort_by_expert(indices, 3)
+    assert counts.tolist() == [1, 0, 2]
+    assert slots.tolist() == [[1, -1], [-1, 0], [-1, 2], [-1, -1]]
+    assert (source[:3].tolist(), order[:3].tolist()) == ([1, 0, 2], [3, 0, 5])
+    assert 0 <= source.min() <= source.max() < 4
+    assert sort_by_expert(indices, 3, most_rows=3)[0].source.tolist() == source[:4].tolist()

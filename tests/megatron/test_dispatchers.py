@@ -1,0 +1,100 @@
+"""Routing in the experts against Megatron's own dispatchers and experts, on real ranks."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from moe_plugin.megatron.versions import megatron_at_least
+from tests.support import deepep, exhaustive
+from tests.support.gpt_job import Job, experts_of, gpt
+from tests.support.moe_layer import with_ddp
+from tests.support.ranks import on_ranks
+from tests.support.training import assert_same_curve
+
+pytestmark = pytest.mark.smoke
+EP = {"expert_model_parallel_size": 2}
+DEEPEP = EP | {"moe_token_dispatcher_type": "flex", "moe_router_dtype": "fp32"}
+DROP = {"moe_expert_capacity_factor": 0.7}
+PAD = {"moe_expert_capacity_factor": 1.3, "moe_pad_expert_input_to_capacity": True}
+SHARED = {"moe_shared_expert_intermediate_size": 16, "add_bias_linear": False}
+ETP = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "add_bias_linear": False}
+BOTH = {"permute", "sort_chunks_by_idxs"}
+
+
+def recomputing(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": [*modules]}
+
+
+def curve_and_copies(plugin, settings):
+    from megatron.core.transformer.moe import token_dispatcher
+
+    from moe_plugin.megatron.compat.repairs import repair_stock_experts
+
+    with contextlib.ExitStack() as stack:
+        deepep.stand_in()
+        model = stack.enter_context(gpt(plugin, num_layers=1, **settings))
+        repair_stock_experts(model)
+        with torch.no_grad():  # the same weights in any experts
+            for name, parameter in experts_of(model)[0].named_parameters():
+                place = "".join(sorted(name.replace("local_experts", "").replace(".", "")))
+                seed = (
+                    sum(map(ord, place)) + 7 * ("fc1" in name) + 99 * torch.distributed.get_rank()
+                )
+                parameter.normal_(0, 0.3, generator=torch.Generator().manual_seed(seed))
+        copies = {
+            name: stack.enter_context(
+                mock.patch.object(token_dispatcher, name, wraps=getattr(token_dispatcher, name))
+            )
+            for name in BOTH
+        }
+        curve = Job(with_ddp(model, model.config)).curve()
+    return curve, {name for name, function in copies.items() if function.called}
+
+
+def follow_stock(plugin, settings):
+    (wanted, _), (actual, copies) = (curve_and_copies(each, settings) for each in (False, plugin))
+    assert_same_curve(actual, wanted)
+    return copies
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings", "copies_left"),
+    [
+        (1, PAD | recomputing("moe"), set()),
+        (1, DROP | SHARED | {"moe_shared_expert_overlap": True}, set()),
+        (1, {"moe_token_dispatcher_type": "allgather"} | SHARED, set()),
+        (2, EP | DROP | SHARED | {"moe_shared_expert_overlap": True}, {"permute"}),
+        (2, DEEPEP | DROP | recomputing("moe"), set()),
+        exhaustive(2, DEEPEP | SHARED, set()),
+        exhaustive(2, ETP, {"permute"}),
+        exhaustive(2, EP | PAD, {"permute"}),
+        exhaustive(2, EP | {"moe_token_dispatcher_type": "allgather"}, {"permute"}),
+    ],
+    ids=str,
+)
+def test_the_curve_follows_megatrons_with_fewer_copies(ranks, settings, copies_left):
+    assert on_ranks(ranks, follow_stock, {"delay_wgrad": True}, settings) == [copies_left] * ranks
+
+
+def test_one_option_turns_it_off():
+    assert on_ranks(1, follow_stock, {"fused_routing": False}, {}) == [BOTH]
+
+
+def overlap_1f1b(settings):
+    """Megatron allows it only in 16 bits, where its own experts round differently from ours."""
+    settings = settings | {"bf16": True, "params_dtype": torch.bfloat16}
+    plugin = {"fused_routing": megatron_at_least("0.20.1")}
+    wanted, _ = curve_and_copies(plugin, settings)
+    actual, copies = curve_and_copies({}, settings | {"overlap_moe_expert_parallel_comm": True})
+    assert_same_curve(actual, wanted)
+    return copies
+
+
+@pytest.mark.parametrize(
+    ("settings", "copy"), [exhaustive(EP, "sort_chunks_by_idxs"), (DEEPEP, "permute")], ids=str
+)
+def test_the_1f1b_overlap_keeps_megatrons_copy_where_it_frees_the_tokens(settings, copy):
+    for copies in on_ranks(2, overlap_1f1b, settings):
+        assert (copy in copies) != megatron_at_least("0.20.1")
