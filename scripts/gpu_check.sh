@@ -15,11 +15,11 @@ EOF
 
 # The most telling first. A part ends at its own limit, or when the seconds for them all are spent.
 ALL_SECONDS=470
-ALL_PARTS=(bench-layer {test,bench}-fp8 self-check train bench-launches {bench,test}-cuda)
+ALL_PARTS=(bench-layer test-routed bench-gather {test,bench}-fp8 self-check train bench-launches {bench,test}-cuda)
 ALL_PARTS+=({test,bench}-triton sanitize-cuda test-te {test,bench}-torch)
 declare -A LIMITS=(
   [bench-layer]=80 [test-fp8]=90 [bench-fp8]=60 [self-check]=60 [train]=90 [bench-launches]=30
-  [bench-cuda]=70 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
+  [test-routed]=60 [bench-gather]=40 [bench-cuda]=70 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
   [sanitize-cuda]=80 [test-te]=35 [test-torch]=25 [bench-torch]=20
 )
 LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_real_sizes}.py tests/layer/test_graphs.py)
@@ -93,6 +93,9 @@ run_part() {
   [[ $rehearse ]] && ceilings=(--peer loop) stubbed=(--mode host)
   case $1 in
     bench-layer) bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto ;;
+    bench-gather) wrapper=(env MOE_PLUGIN_FUSED_GATHER=1)
+      bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto --peer ;;
+    test-routed) pytest_of "test${sliver:+_an_index}" tests/backends/test_routing.py ;;
     bench-fp8) bench_of "$1" "deepseek-v3 $(echo 2048x768x16x{4096,32768,131072})" \
       --fp8 blockwise --backend auto --peer ;;
     bench-launches) bench_of "$1" 'qwen3-30b-ep16 small-batch' --backend triton \

@@ -10,8 +10,7 @@ import torch
 
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
-from moe_plugin.bench.contestants import PEERS
-from moe_plugin.bench.contestants.stock import STOCK
+from moe_plugin.bench.contestants import LAYER_PEERS, PEERS
 from moe_plugin.bench.modes.idle_gpu import idle_driver_for_new_processes
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, call_in, run_benchmark
@@ -21,7 +20,7 @@ from moe_plugin.errors import SettingError, require_positive_int
 
 _PEERS_BY_MODE = {
     "experts": PEERS,
-    "layer": STOCK,
+    "layer": LAYER_PEERS,
     "step": ("sequential",),
     "host": ("loop", "triton_dispatch"),
 }
@@ -54,7 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", nargs="+", choices=BACKEND_CHOICES, help="default: all that can run"
     )
-    parser.add_argument("--peer", nargs="*", choices=PEERS, help="default: all that are installed")
+    parser.add_argument(
+        "--peer",
+        nargs="*",
+        choices=[*dict.fromkeys(PEERS + LAYER_PEERS)],
+        help="default: all that are installed",
+    )
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],

@@ -3,8 +3,17 @@
 import pytest
 import torch
 
+from moe_plugin.backends.interface import Gathered, RowMap
 from moe_plugin.backends.routing import sort_by_expert
-from tests.support.cases import DEVICE, engine_of, grads, make_layer
+from tests.support.cases import (
+    DEVICE,
+    engine_of,
+    grads,
+    make_batch,
+    make_layer,
+    variant_selected,
+    weights_of,
+)
 from tests.support.routes import check_routed, gathering, make_routes
 
 
@@ -80,3 +89,24 @@ def test_an_index_that_the_host_cannot_check_counts_as_dropped():
     assert (source[:3].tolist(), order[:3].tolist()) == ([1, 0, 2], [3, 0, 5])
     assert 0 <= source.min() <= source.max() < 4
     assert sort_by_expert(indices, 3, most_rows=3)[0].source.tolist() == source[:4].tolist()
+
+
+@pytest.mark.parametrize("variant", ["triton_descriptors", "cuda_sm90"])
+def test_tokens_and_rows_beyond_32_bits(variant):
+    """Only the last few are touched, so the rest of the memory is never mapped on a CPU."""
+    with variant_selected(variant) as backend, gathering(fused=True):
+        layer = make_layer(backend, experts=1, hidden=1024, ffn=8, dtype=torch.float16)
+        kernels, near = engine_of(layer).kernels, make_batch(layer, [3]).x.detach()
+        far = near.new_empty(2**21 + 3, 1024)
+        last = torch.arange(2**21, len(far), dtype=torch.int32, device=DEVICE)
+        far[-3:] = near
+        row_map = RowMap(last[:1].expand(len(far)), last[:, None].clone())
+        assert torch.equal(kernels.combine(far, row_map), near)
+        assert torch.equal(kernels.gather(near, row_map)[-3:], near)
+
+        groups, probs = kernels.group(last.new_tensor([3]), 3), torch.ones(3, device=DEVICE)
+        h = [
+            kernels.fc1_forward(groups, x, probs, weights_of(layer).fc1)[0]
+            for x in (near, Gathered(far, RowMap(last, None)))
+        ]
+        assert torch.equal(*h)

@@ -8,6 +8,7 @@ from moe_plugin.bench.contestants.stock import stacked_place
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import call_in
 from moe_plugin.bench.shapes import SHAPES, Shape
+from tests.support import oracle
 from tests.support.ranks import RankError, on_ranks
 from tests.support.training import ROOT
 
@@ -39,6 +40,30 @@ def test_a_whole_layer():
     assert (ours.failure, stock.contestant) == (None, "sequential")
     assert 0 < ours.relative_error < 1e-5
     assert ours.outside_experts_ms < ours.step_ms
+    assert 0 < ours.saved_bytes < stock.saved_bytes / 2
+
+
+def race_a_rival():
+    """Their kernels need a GPU. The oracle takes the place of one."""
+    from moe_plugin.bench.contestants import rivals
+
+    def kernel(tokens, indices, probs, w1, w2):
+        return oracle.routed(tokens, indices, probs, w1, w2=w2)
+
+    rivals._RIVALS["liger"], missing = (kernel, ""), rivals.missing
+    rivals.missing = lambda name: name != "liger" and missing(name)
+    return call_in(
+        "layer",
+        "race",
+        Task("tiny", SHAPES["tiny"], torch.float32, 1, ["torch"], rivals.RIVALS, None),
+    )
+
+
+def test_rivals_race_behind_the_same_router():
+    [(ours, liger, sonicmoe)] = on_ranks(1, race_a_rival)
+    assert (liger.failure, list(ours.speedup)) == (None, ["liger"])
+    assert 0 < liger.relative_error < 1e-5
+    assert "needs the package sonicmoe and a GPU" in sonicmoe.failure
 
 
 @pytest.mark.parametrize(

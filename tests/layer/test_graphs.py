@@ -1,5 +1,6 @@
 """`make_graphed`: with real graphs on a GPU, otherwise by recording launches and replaying them."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -23,8 +24,8 @@ from tests.support.cases import (
     step_on,
     variant_selected,
 )
-from tests.support.graphs import record_launches
-from tests.support.routes import check_routed, make_routes
+from tests.support.graphs import emulated_graphs, record_launches
+from tests.support.routes import check_routed, expected_routed, make_routes
 
 
 @pytest.fixture(autouse=True)
@@ -145,3 +146,19 @@ def test_routed_replays_for_any_indices_and_fewer_tokens(backend):
     sample = make_routes(layer, tokens=20)
     graphed = make_graphed(layer, (sample.tokens, sample.indices, sample.weights))
     check_routed(graphed, make_routes(layer, tokens=13, seed=1))
+
+
+def test_a_whole_routed_step_inside_someone_elses_graph(backend):
+    """As in Megatron's graph of an iteration: the sort, the delayed wgrad and all."""
+    layer = make_layer(backend, delay_wgrad=True, layout="per_expert")
+    static, other = (make_routes(layer, tokens=9, seed=seed) for seed in range(2))
+    give_main_grads(layer)
+    with contextlib.nullcontext() if DEVICE.type == "cuda" else emulated_graphs():
+        static.results(layer, main_grads)  # which compiles
+        with torch.cuda.graph(whole := torch.cuda.CUDAGraph()):
+            actual = static.results(layer, lambda _: {})
+        for name, tensor in vars(static).items():
+            tensor.detach().copy_(getattr(other, name).detach())
+        torch._foreach_zero_([parameter.main_grad for parameter in layer.parameters()])
+        whole.replay()
+    assert_matches(actual | main_grads(layer), expected_routed(layer, other), dtype_of(layer))

@@ -9,7 +9,7 @@ import torch
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, engine_for, load_backend
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.interface import Problem
-from moe_plugin.bench.contestants import peers, stock
+from moe_plugin.bench.contestants import peers, rivals, stock
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.results import FP8_SUFFIX
@@ -22,6 +22,7 @@ _PLAIN = {
 }
 _UNDIRECTED = "triton_dispatch"  # our kernels, launched by Triton and not directly
 PEERS = (*_PLAIN, *stock.STOCK, *CEILINGS, _UNDIRECTED)
+LAYER_PEERS = (*stock.STOCK, *rivals.RIVALS)
 
 
 def runnable_backends(problem: Problem, bias: bool = False) -> list[str]:
@@ -35,6 +36,7 @@ def runnable_backends(problem: Problem, bias: bool = False) -> list[str]:
 def installed_peers(among: Sequence[str]) -> list[str]:
     """Compiling for a CPU takes long and needs a C++ compiler, so there it must be asked for."""
     absent = [_UNDIRECTED, *(name for name in stock.STOCK if stock.missing(name))]
+    absent += [name for name in rivals.RIVALS if rivals.missing(name)]
     absent += [] if torch.cuda.is_available() else ["grouped_mm_compiled"]
     return [name for name in among if name not in absent]
 

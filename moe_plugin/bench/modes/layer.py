@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.bench import contestants, footprint
-from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.contestants import rivals, stock
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.modes.experts import autograd_step
 from moe_plugin.bench.results import Result, Task, compare, current_device
@@ -25,36 +25,44 @@ def race(task: Task) -> list[Result]:
             f"{task.shape.rows} rows; use a multiple of {top_k}."
         )
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
-    peers = contestants.installed_peers(stock.STOCK) if task.peers is None else task.peers
+    peers = (
+        contestants.installed_peers(contestants.LAYER_PEERS) if task.peers is None else task.peers
+    )
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
     results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
-    timed: dict[str, tuple[Timed, Timed]] = {}
+    timed: dict[str, list[Timed]] = {}
 
     def qualify(result: Result) -> None:
         name = result.contestant
         layer = _Layer(name, work)
         result.relative_error = checked_error(layer.outcome(), reference, TOLERANCES[work.dtype])
         result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
-        timed[name] = Timed(name, layer.step), Timed(name, layer.experts_step)
+        result.saved_bytes = footprint.allocated(layer.graph, work.device).held
+        timed[name] = [Timed(name, layer.step)]
+        if name not in rivals.RIVALS:  # which take no sorted rows
+            timed[name].append(Timed(name, layer.experts_step))
 
     for result in results:
         result.failure = attempt(result.contestant, functools.partial(qualify, result))
     reference.clear()
-    time_in_turns([each for pair in timed.values() for each in pair], task.repeats, work.device)
+    time_in_turns([each for parts in timed.values() for each in parts], task.repeats, work.device)
     for result in results:
         if result.failure is None:
-            whole, experts = timed[result.contestant]
-            result.failure = whole.failure or experts.failure
+            whole, *experts = timed[result.contestant]
+            result.failure = next(filter(None, (each.failure for each in (whole, *experts))), None)
         if result.failure is None:
             result.record_step(whole, work.device)
             result.record_flops(task.shape.forward_flops)
-            result.outside_experts_ms = whole.total_ms - experts.total_ms
+            result.outside_experts_ms = whole.total_ms - experts[0].total_ms if experts else None
     return compare(results)
 
 
 class _Layer:
     def __init__(self, name: str, work: Workload) -> None:
-        self.work, self.layer = work, stock.moe_layer(name, work)
+        self.work, self.layer = (
+            work,
+            (rivals if name in rivals.RIVALS else stock).moe_layer(name, work),
+        )
         self.tokens = work.shape.rows // stock.top_k(work)
         self.counts = work.balanced  # until `outcome` has seen the router's
         self.router_grads = []
@@ -73,16 +81,21 @@ class _Layer:
         mark("backward")
         return [y.detach(), x.grad]
 
+    def graph(self) -> Any:
+        """All that a forward keeps for backward, with the tokens and without the output."""
+        tokens = self.work.x[: self.tokens, None].clone().requires_grad_()
+        return self.layer(tokens)[0].grad_fn
+
     def experts_step(self, mark: Mark) -> None:
         """The experts' share of `step`: the same counts, and no routing."""
         experts = Experts(lambda x, counts, probs: self.layer.experts(x, counts.host, probs)[0])
         autograd_step(experts, self.work, self.counts, mark)
 
     def outcome(self) -> list[Tensor]:
-        def note_counts(_: object, arguments: tuple[Tensor, ...]) -> None:
-            self.counts = self.work.counts("routed", arguments[1].clone())
+        def note_counts(_: object, __: object, routes: tuple[Tensor, Tensor]) -> None:
+            self.counts = self.work.counts("routed", routes[1].sum(0))
 
         self.work.zero_grads()
-        with self.layer.experts.register_forward_pre_hook(note_counts):
+        with self.layer.router.register_forward_hook(note_counts):
             outputs = self.step(unmarked)
         return [*outputs, *self.router_grads, *self.work.main_grads.values()]

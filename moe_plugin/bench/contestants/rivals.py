@@ -1,0 +1,62 @@
+"""Other projects' fused MoE kernels, which take tokens, top-k indices and weights as we do."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_plugin.backends.interface import Activation
+from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.workload import Workload
+from moe_plugin.errors import SettingError
+
+
+def _liger(tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    from liger_kernel.ops import LigerFusedMoEFunction
+
+    return LigerFusedMoEFunction.apply(tokens, w1, w2, indices.int(), probs)
+
+
+def _sonicmoe(tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    from sonicmoe.enums import ActivationType
+    from sonicmoe.functional import moe_general_routing_inputs
+
+    slots = torch.arange(indices.numel(), dtype=torch.int32, device=tokens.device)
+    routes = probs.flatten(), slots // indices.shape[1], indices.flatten().int()
+    weights = w1.permute(1, 2, 0), None, w2.permute(1, 2, 0), None
+    stream = torch.cuda.current_stream().cuda_stream
+    return moe_general_routing_inputs(
+        tokens, *routes, *weights, len(w1), stream, ActivationType.SWIGLU, concat_layout=True
+    )[0]
+
+
+# Each with its package.
+_RIVALS: dict[str, tuple[Callable[..., Tensor], str]] = {
+    "liger": (_liger, "liger_kernel"),
+    "sonicmoe": (_sonicmoe, "sonicmoe"),
+}
+RIVALS = tuple(_RIVALS)
+
+
+def missing(name: str) -> str | None:
+    package = _RIVALS[name][1]
+    is_here = importlib.util.find_spec(package) and torch.cuda.is_available()
+    return None if is_here else f"needs the package {package} and a GPU"
+
+
+def moe_layer(name: str, work: Workload) -> Any:
+    """Behind the same router and dispatcher as ours, so that only the kernels differ."""
+    if reason := missing(name):
+        raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
+    if work.shape.bias or work.problem.activation != Activation.named("swiglu"):
+        raise SettingError(f"{name} is compared only on plain SwiGLU; use another shape.")
+    layer, (run, _) = stock.moe_layer("torch", work), _RIVALS[name]
+    weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
+
+    def forward(tokens: Tensor, routing: Any, probs: Tensor) -> tuple[Tensor, None]:
+        return run(tokens, routing.indices, probs, *weights), None
+
+    layer.experts.forward = forward
+    return layer
