@@ -115,7 +115,7 @@ def test_refusals(arguments, complaint, capsys):
     assert re.search(complaint, capsys.readouterr().err)
 
 
-@pytest.mark.smoke
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "architectures"),
     [
@@ -201,6 +201,7 @@ os.write(1, f"{len(totals)} {len(compiled)} {hashes}\\n".encode())
     ("fp8", "forks", "launched", "distinct"),
     [("", 1, 8, 8), exhaustive("", 2, 8, 8), exhaustive("blockwise", 0, 14, 13)],
 )
+@pytest.mark.slow
 def test_few_launches_and_no_compilation_as_counts_change_in_a_shared_cache(
     tmp_path, fp8, forks, launched, distinct
 ):

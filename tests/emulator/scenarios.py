@@ -76,7 +76,8 @@ def gathered_tiles():
         layer = make_layer("cuda", experts=3, hidden=328, ffn=136)
         indices = torch.tensor([0] * 331 + [2] * 70 + [-1] * 5)
         shuffled = indices[torch.randperm(406, generator=torch.Generator().manual_seed(0))]
-        check_routed(layer, make_routes(layer, shuffled.view(-1, 2)))
+        unrouted = shuffled.new_full((2,), -1)  # so that token 0, where stray loads go, is NaN
+        check_routed(layer, make_routes(layer, torch.cat([unrouted, shuffled]).view(-1, 2)))
 
 
 def many_short_gathered_tiles():

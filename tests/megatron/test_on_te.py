@@ -16,8 +16,8 @@ FOLDER = Path(__file__).with_name("on_te")
 @pytest.mark.parametrize(
     ("files", "marks", "passes"),
     [
-        ("bridge interleaving", "not exhaustive", 11),
-        ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive", 23),
+        ("bridge interleaving routing", "not exhaustive", 12),
+        ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive", 22),
         exhaustive("cuda_graphs", "exhaustive", 2),
     ],
 )

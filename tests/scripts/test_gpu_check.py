@@ -32,6 +32,7 @@ def fake_python(folder, body):
     return executable(folder / "python", body)
 
 
+@pytest.mark.slow
 def test_rehearsal_of_one_part(tmp_path):
     done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "bench-torch")
     assert verdicts(tmp_path) == {"bench-torch": "passed"}, done.stdout

@@ -12,6 +12,7 @@ from moe_plugin.backends import select_backend
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
 from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.gpu.limits import chip_of
+from moe_plugin.backends.interface import Destination, Projection
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional.gradients import Gradients, Route
 from tests.support import oracle
@@ -223,6 +224,29 @@ def check_step(layer, batch):
     assert_matches(actual, expected(layer, batch), batch.x.dtype)
     assert_promised_zeros(actual, batch)
     return actual
+
+
+def check_far_rows(layer, batch, groups, skipped):
+    """A step of the kernels themselves, whose plan puts the rows after so many untouched ones."""
+
+    def far(rows):
+        buffer = rows.new_empty(skipped + len(rows), *rows.shape[1:])
+        buffer[skipped:] = rows
+        return buffer
+
+    kernels = engine_of(layer).kernels
+    with torch.no_grad():
+        x, probs, dy = map(far, (batch.x, batch.probs, batch.dy))
+        fc1, fc2 = (Projection(weight, None) for weight in stacked(layer).values())
+        h, a = kernels.fc1_forward(groups, x, probs, fc1)
+        y = kernels.fc2_forward(groups, a, probs, fc2)
+        dh, a, dp = kernels.fc2_dgrad(groups, dy, h, probs, fc2)
+        dx = kernels.fc1_dgrad(groups, dh, fc1)
+        w1, w2 = torch.empty_like(fc1.weight), torch.empty_like(fc2.weight)
+        kernels.wgrad(groups, dh, x, None, Destination(w1, accumulate=False), None)
+        kernels.wgrad(groups, dy, a, probs, Destination(w2, accumulate=False), None)
+    actual = {"y": y[skipped:], "x": dx[skipped:], "probs": dp[skipped:], "w1": w1, "w2": w2}
+    assert_matches(actual, expected(layer, batch), dtype_of(layer))
 
 
 def assert_promised_zeros(actual, batch):

@@ -77,6 +77,7 @@ def train_and_diagnose(folder, path):
     return done.stderr, json.loads(done.stdout[done.stdout.index("{") :])
 
 
+@pytest.mark.slow
 def test_broken_libraries_are_quoted_and_the_trainer_runs(tmp_path):
     (tmp_path / "transformer_engine.py").write_text("raise OSError('no libcudnn')")
     (tmp_path / "apex.py").write_text("")  # as good as a Python-only build

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_plugin.backends.cuda.tiles import built_in_tiles
-from moe_plugin.backends.interface import Destination, Projection
+from moe_plugin.backends.interface import Projection
 from tests.emulator.device import Schedule
 from tests.emulator.gpu import emulated_gpu
 from tests.emulator.scenarios import (
@@ -19,6 +19,7 @@ from tests.emulator.scenarios import (
 from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
+    check_far_rows,
     check_step,
     engine_of,
     expected,
@@ -145,12 +146,7 @@ def test_rows_beyond_32_bits(arch):
     width = 512
     skipped = 2**31 // width
 
-    def far(rows):
-        buffer = rows.new_empty(skipped + 20, *rows.shape[1:])
-        buffer[skipped:] = rows
-        return buffer
-
-    with emulated_gpu(arch), torch.no_grad():
+    with emulated_gpu(arch):
         layer = make_layer("cuda", experts=2, hidden=width, ffn=width, bias=False)
         batch, kernels = make_batch(layer, [9, 11]), engine_of(layer).kernels
         groups = kernels.group(batch.counts, 20)
@@ -158,14 +154,4 @@ def test_rows_beyond_32_bits(arch):
         plan = groups.plan.view(torch.int32)
         plan[1] += skipped
         plan[13::4] += skipped
-        x, probs, dy = map(far, (batch.x, batch.probs, batch.dy))
-        fc1, fc2 = (Projection(weight, None) for weight in stacked(layer).values())
-        h, a = kernels.fc1_forward(groups, x, probs, fc1)
-        y = kernels.fc2_forward(groups, a, probs, fc2)
-        dh, a, dp = kernels.fc2_dgrad(groups, dy, h, probs, fc2)
-        dx = kernels.fc1_dgrad(groups, dh, fc1)
-        w1, w2 = torch.empty_like(fc1.weight), torch.empty_like(fc2.weight)
-        kernels.wgrad(groups, dh, x, None, Destination(w1, accumulate=False), None)
-        kernels.wgrad(groups, dy, a, probs, Destination(w2, accumulate=False), None)
-    actual = {"y": y[skipped:], "x": dx[skipped:], "probs": dp[skipped:], "w1": w1, "w2": w2}
-    assert_matches(actual, expected(layer, batch), FP16)
+        check_far_rows(layer, batch, groups, skipped)

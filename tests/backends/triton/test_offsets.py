@@ -5,16 +5,15 @@ import dataclasses
 import pytest
 import torch
 
-from moe_plugin.backends.interface import Destination, Projection
 from tests.support.cases import (
     DEVICE,
     assert_matches,
+    check_far_rows,
     engine_of,
     expected,
     main_grads,
     make_batch,
     make_layer,
-    stacked,
     variant_selected,
 )
 
@@ -39,24 +38,7 @@ def test_rows_beyond_32_bits(layer):
     groups = dataclasses.replace(kernels.group(batch.counts, 20), num_rows=skipped + 20)
     groups.offsets.add_(skipped)
     groups.row_tiles[2:7:3] += skipped
-
-    def far(rows):
-        buffer = rows.new_empty(skipped + 20, *rows.shape[1:])
-        buffer[skipped:] = rows
-        return buffer
-
-    with torch.no_grad():
-        x, probs, dy = map(far, (batch.x, batch.probs, batch.dy))
-        fc1, fc2 = (Projection(weight, None) for weight in stacked(layer).values())
-        h, a = kernels.fc1_forward(groups, x, probs, fc1)
-        y = kernels.fc2_forward(groups, a, probs, fc2)
-        dh, a, dp = kernels.fc2_dgrad(groups, dy, h, probs, fc2)
-        dx = kernels.fc1_dgrad(groups, dh, fc1)
-        w1, w2 = torch.empty_like(fc1.weight), torch.empty_like(fc2.weight)
-        kernels.wgrad(groups, dh, x, None, Destination(w1, accumulate=False), None)
-        kernels.wgrad(groups, dy, a, probs, Destination(w2, accumulate=False), None)
-    actual = {"y": y[skipped:], "x": dx[skipped:], "probs": dp[skipped:], "w1": w1, "w2": w2}
-    assert_matches(actual, expected(layer, batch), BF16)
+    check_far_rows(layer, batch, groups, skipped)
 
 
 def test_experts_beyond_32_bits(layer):

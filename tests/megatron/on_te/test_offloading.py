@@ -33,7 +33,7 @@ def offload(backend, modules):
         gpt(plugin, offload_modules=modules, **settings) as model,
     ):
         assert Job(with_ddp(model, model.config)).curve() == wanted
-    assert {(64, 16), (64, 48)} <= set(moved)  # x and h
+    assert {(32, 16), (64, 48)} <= set(moved)  # the tokens and h
     return any("offload both" in str(warning.message) for warning in caught)
 
 

@@ -157,6 +157,7 @@ def test_a_wrong_number_of_ranks(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_thousand_ranks_on_a_laptop(tmp_path):
     done = subprocess.run(
         [
