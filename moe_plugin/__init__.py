@@ -1,18 +1,25 @@
 """A fused grouped-MLP expert layer for Megatron-Core.
 
-The public interface is `GroupedMLP`, `make_graphed`, and what `moe_plugin.megatron` exports.
+The public interface is `GroupedMLP`, `routed_experts`, `make_graphed`, and what
+`moe_plugin.megatron` and `moe_plugin.transformers` export.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_plugin.functional.public import routed_experts
     from moe_plugin.layer.graphs import make_graphed
     from moe_plugin.layer.grouped_mlp import GroupedMLP
 
-__all__ = ["GroupedMLP", "make_graphed"]
+__all__ = ["GroupedMLP", "make_graphed", "routed_experts"]
 __version__ = "0.1.0"
-_HOMES = {"GroupedMLP": "layer.grouped_mlp", "make_graphed": "layer.graphs", "megatron": "megatron"}
+_HOMES = {
+    "GroupedMLP": "layer.grouped_mlp",
+    "make_graphed": "layer.graphs",
+    "megatron": "megatron",
+    "routed_experts": "functional.public",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from tests.support.training import ROOT
 
 PACKAGE = ROOT / "moe_plugin"
 LEVELS = ["errors", "files", "installed", "backends", "functional", "layer", "megatron"]
-LEVELS += ["training", "bench", "cli"]
+LEVELS += ["transformers", "training", "bench", "cli"]
 
 
 def nodes():

@@ -76,6 +76,16 @@ class Routed:
         kept += [tokens] if views else []
         return engine.mover.combine(y, row_map), (*row_map, *kept), _Memo(memo, views)
 
+    def restore(
+        self, tokens: Tensor, probs: Tensor, indices: Tensor, *others: Any
+    ) -> tuple[Sequence[Tensor], _Memo]:
+        """As `SixGemms.restore`, which the engine must be."""
+        engine: Any = self._engine
+        row_map, counts, order = sort_by_expert(indices, engine.problem.num_experts)
+        x = self._rows_of(tokens, row_map)
+        saved, memo = engine.restore(x, probs.view(-1)[order], counts, *others)
+        return (*row_map, *saved), _Memo(memo, {})
+
     def backward(
         self, memo: _Memo, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
     ) -> tuple[Tensor | None, Tensor, PendingWgrad | None]:

@@ -75,6 +75,16 @@ class SixGemms:
         kept = buffers_of(for_wgrad(x if is_gathered else rows, bias=False)) if keeps_x else ()
         return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
 
+    def restore(
+        self, x: Any, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted, h: Tensor
+    ) -> tuple[Sequence[Tensor], Memo]:
+        """What `forward` returned for backward, for a caller that has kept only h."""
+        groups = self.kernels.group(counts, x.shape[0])
+        if wanted.fc1 and isinstance(x, Tensor):
+            x = self.operand(groups, x, gradient=False, wgrad=True)
+        kept = buffers_of(for_wgrad(x, bias=False)) if wanted.fc1 else ()
+        return (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
+
     def backward(
         self, memo: Memo, dy: Tensor | Gathered, saved: Sequence[Tensor], into: Destinations | None
     ) -> tuple[Tensor | None, Tensor, Wgrad | None]:

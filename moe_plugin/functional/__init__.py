@@ -6,13 +6,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_plugin.backends import Needs, engine_for
 from moe_plugin.backends.engine import Engine, Wanted
-from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.interface import Activation, Problem, Weights
 from moe_plugin.backends.routing import Routed
 from moe_plugin.functional.delay import Delay, DelayedWgrad
 from moe_plugin.functional.gradients import Gradients, Route
-from moe_plugin.functional.inputs import check_weights, checked_counts, checked_routes, checked_rows
+from moe_plugin.functional.inputs import (
+    check_weights,
+    checked_counts,
+    checked_routes,
+    checked_rows,
+    compute_dtype,
+)
 from moe_plugin.functional.observed import Observed, is_counting_flops
+
+
+class Call(NamedTuple):
+    """All that chooses an engine, but for the device and the dtype."""
+
+    backend: str
+    sizes: tuple[int, ...]  # E, H and F
+    activation: Activation
+    needs: Needs
+    fp8: str | None = None
+    interleave: int | None = None
+
+    def engine_for(self, weight: Tensor) -> Engine:
+        return self.engine_on(weight.device, compute_dtype(weight))
+
+    def engine_on(self, device: torch.device, dtype: torch.dtype) -> Engine:
+        experts, hidden, width = self.sizes
+        problem = Problem(
+            experts, hidden, width, self.activation, dtype, device, self.fp8, self.interleave
+        )
+        return engine_for(self.backend, problem, self.needs)
 
 
 class Routing(NamedTuple):

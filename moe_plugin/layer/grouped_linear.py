@@ -50,7 +50,8 @@ class GroupedLinear(nn.Module):
             self.register_parameter(weight_name, parameter(weight_shape))
             self.register_parameter(f"bias{suffix}", parameter(weight_shape[:-1]) if bias else None)
 
-    def forward(self) -> Projection:
+    def forward(self, x: None = None) -> Projection:
+        """It takes no input, but peft's wrapper must be given one."""
         return self.projection()
 
     def projection(self) -> Projection:
@@ -95,3 +96,8 @@ class GroupedLinear(nn.Module):
             f"num_experts={self.num_experts}, in_features={self.in_features}, "
             f"out_features={self.out_features}, bias={bool(self._bias_names)}"
         )
+
+
+def unwrapped(linear: Any) -> GroupedLinear:
+    """Beneath any of peft's wrappers."""
+    return linear if isinstance(linear, GroupedLinear) else linear.get_base_layer()

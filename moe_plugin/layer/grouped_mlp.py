@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.backends import BACKEND_CHOICES, Needs, engine_for
+from moe_plugin.backends import BACKEND_CHOICES, Needs
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
-from moe_plugin.backends.interface import Activation, Problem, Weights
+from moe_plugin.backends.interface import Activation, Weights
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
-from moe_plugin.functional import Routing, grouped_mlp, routed_mlp
+from moe_plugin.functional import Call, Routing, grouped_mlp, routed_mlp
 from moe_plugin.functional.delay import Delay
-from moe_plugin.functional.inputs import compute_dtype
-from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear
+from moe_plugin.functional.tracing import are_temporary, is_traced, through_ops
+from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear, unwrapped
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -119,9 +119,11 @@ class GroupedMLP(nn.Module):
             tokens_per_expert: `[num_experts]` integers, on any device.
             probs: `[rows]`, each row's router probability.
         """
-        # The kernels are fused already, and tracing would specialise on the counts.
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(x, tokens_per_expert, probs)
+        if not is_traced():
+            return self._run(x, tokens_per_expert, probs)
+        arguments = x, tokens_per_expert, probs
+        y = through_ops(self._call(), *arguments, self._weights(), self._obstacle_to_tracing())
+        return torch.compiler.disable(self._run)(*arguments) if y is None else y
 
     def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         """Run each token on its experts, and return the weighted sums, `[tokens, hidden_size]`.
@@ -135,6 +137,10 @@ class GroupedMLP(nn.Module):
 
     def _run(self, x: Tensor, choices: Any, probs: Tensor) -> Tensor:
         weights = self._weights()
+        if are_temporary(weights):
+            y = through_ops(self._call(), x, choices, probs, weights, self._obstacle_to_tracing())
+            if y is not None:
+                return y
         engine = self._engine_for(weights.flat()[0])
         if engine is not self._engine:
             self._engine = engine
@@ -169,7 +175,7 @@ class GroupedMLP(nn.Module):
     @property
     def backend_name(self) -> str:
         """The backend that a call would run on now. `auto` follows the device and the dtype."""
-        return self._engine_for(self.linear_fc1.first_weight()).name
+        return self._engine_for(unwrapped(self.linear_fc1).first_weight()).name
 
     def extra_repr(self) -> str:
         return f"{self._description}, fp8={self._fp8!r}"
@@ -190,16 +196,21 @@ class GroupedMLP(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if self._engine is not None:
-            self._engine.release(self.linear_fc1.first_weight())
+            self._engine.release(unwrapped(self.linear_fc1).first_weight())
         return super()._apply(*args, **kwargs)
 
-    def _engine_for(self, weight: Tensor) -> Engine:
-        return self._engine_on(weight.device, compute_dtype(weight))
-
-    def _engine_on(self, device: torch.device, dtype: torch.dtype) -> Engine:
+    def _call(self) -> Call:
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        problem = Problem(*sizes, self._activation, dtype, device, self._fp8, self._interleave)
-        return engine_for(self._requested_backend, problem, self._needs)
+        backend = self._requested_backend
+        return Call(backend, sizes, self._activation, self._needs, self._fp8, self._interleave)
+
+    def _engine_for(self, weight: Tensor) -> Engine:
+        return self._call().engine_for(weight)
+
+    def _obstacle_to_tracing(self) -> str:
+        if self._queue is not None:
+            return "with delay_wgrad, its gradients arrive after backward"
+        return "it replays CUDA graphs" if self._graphs is not None or self._replayed else ""
 
     # What a subclass for some framework may change.
 
@@ -210,15 +221,16 @@ class GroupedMLP(nn.Module):
         return GroupedLinear(*arguments)
 
     def _weights(self) -> Weights:
-        return Weights(self.linear_fc1(), self.linear_fc2())
+        return Weights(self.linear_fc1(None), self.linear_fc2(None))
 
     def _is_sharded(self) -> bool:
         """Whether FSDP takes the gradients before `backward_dw()` could give them."""
-        return self.linear_fc1.sharded or self.linear_fc2.sharded
+        return unwrapped(self.linear_fc1).sharded or unwrapped(self.linear_fc2).sharded
 
     def _check_backend(self) -> None:
         """Fail at construction, unless the layer may yet be moved to a GPU."""
-        weight, may_fail = self.linear_fc1.first_weight(), self._requested_backend != "auto"
+        weight = unwrapped(self.linear_fc1).first_weight()
+        may_fail = self._requested_backend != "auto"
         if (may_fail or self._fp8) and (weight.is_cuda or not torch.cuda.is_available()):
             self._engine_for(weight)
 

@@ -199,7 +199,7 @@ class FusedExperts(GroupedMLP):
     def _engine_to_come(self) -> Engine:
         """The parameters may still be on the CPU, or on the meta device."""
         device = torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
-        return self._engine_on(device, self.config.params_dtype)
+        return self._call().engine_on(device, self.config.params_dtype)
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

@@ -1,7 +1,7 @@
 """One projection of the experts, with what Megatron asks of a module that owns parameters."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin.backends.interface import whole_tensors
+from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_linear import GroupedLinear
 from moe_plugin.megatron import settings
 from moe_plugin.megatron.sharding import Shard
@@ -45,6 +46,15 @@ class ExpertLinear(GroupedLinear):
     def forward(self, passing: Tensor | None = None) -> Tensor | None:  # type: ignore[override]
         """Only for its hooks. FSDP's would replace parameters that it returned with views."""
         return passing
+
+    @property
+    def explicit_expert_comm(self) -> NoReturn:
+        """Megatron-Bridge asks this of a linear just before it would give it an adapter."""
+        raise SettingError(
+            "Megatron-Bridge's adapters cannot wrap the fused experts' linear_fc1 and linear_fc2, "
+            "whose outputs stay inside the kernels. Set target_modules=['linear_qkv', "
+            "'linear_proj'], or drop with_fused_experts to adapt Megatron's own experts."
+        )
 
     def reset_parameters(self) -> None:
         """FSDP calls this when it has taken the parameters off the meta device."""

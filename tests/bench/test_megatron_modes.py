@@ -36,8 +36,8 @@ def test_megatrons_experts_race_and_one_that_is_missing_says_why():
 
 
 def test_a_whole_layer():
-    ours, stock = race("layer")
-    assert (ours.failure, stock.contestant) == (None, "sequential")
+    ours, stock = race("layer", ["sequential"])
+    assert ours.failure is None
     assert 0 < ours.relative_error < 1e-5
     assert ours.outside_experts_ms < ours.step_ms
     assert 0 < ours.saved_bytes < stock.saved_bytes
@@ -61,8 +61,12 @@ def race_a_rival():
 
 
 def test_rivals_race_behind_the_same_router():
-    [(ours, liger, sonicmoe)] = on_ranks(1, race_a_rival)
-    assert (liger.failure, list(ours.speedup)) == (None, ["liger"])
+    [(ours, liger, sonicmoe, *theirs)] = on_ranks(1, race_a_rival)
+    assert (liger.failure, list(ours.speedup)) == (
+        None,
+        ["liger", "transformers", "transformers_eager"],
+    )
+    assert all(each.relative_error < 1e-5 for each in theirs)
     assert 0 < liger.relative_error < 1e-5
     assert "needs the package sonicmoe and a GPU" in sonicmoe.failure
 

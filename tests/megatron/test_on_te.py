@@ -16,7 +16,7 @@ FOLDER = Path(__file__).with_name("on_te")
 @pytest.mark.parametrize(
     ("files", "marks", "passes"),
     [
-        ("bridge interleaving routing", "not exhaustive", 12),
+        ("bridge interleaving routing", "not exhaustive", 13),
         ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive", 22),
         exhaustive("cuda_graphs", "exhaustive", 2),
     ],

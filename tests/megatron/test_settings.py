@@ -14,8 +14,8 @@ from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 
+from moe_plugin import functional
 from moe_plugin.errors import SettingError
-from moe_plugin.layer import grouped_mlp
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.support import RULES
@@ -186,7 +186,7 @@ def test_the_backend_is_chosen_and_checked_for_the_gpu_when_the_model_is_built(m
     chosen = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("cuda", 3))
-    monkeypatch.setattr(grouped_mlp, "engine_for", lambda _, problem, __: chosen.append(problem))
+    monkeypatch.setattr(functional, "engine_for", lambda _, problem, __: chosen.append(problem))
     assert build(params_dtype=torch.bfloat16).linear_fc1.weight0.is_cpu
     assert [(problem.device, problem.dtype) for problem in chosen] == [
         (torch.device("cuda", 3), torch.bfloat16)

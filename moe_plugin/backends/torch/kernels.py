@@ -70,7 +70,7 @@ class TorchKernels(Unquantised, TorchMover):
     def weighted_activation(self, h: Tensor, probs: Tensor) -> Tensor:
         a = h.new_empty(len(h), h.shape[1] // self.activation.halves, dtype=self.dtype)
         for a_i, h_i, p_i in _blocks(a, h, self._column(probs)):
-            torch.mul(_activate(h_i, self.activation), p_i, out=a_i)
+            torch.mul(activate(h_i, self.activation), p_i, out=a_i)
         return a
 
     def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Projection) -> Tensor:
@@ -202,7 +202,7 @@ def _gate_and_linear(h: Tensor, activation: Activation) -> tuple[Tensor, Tensor]
     return gate, linear + activation.linear_offset if activation.linear_offset else linear
 
 
-def _activate(h: Tensor, activation: Activation) -> Tensor:
+def activate(h: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return _pointwise(h, activation.function)
     gate, linear = _gate_and_linear(h, activation)

@@ -1,5 +1,6 @@
-"""Other projects' fused MoE kernels, which take tokens, top-k indices and weights as we do."""
+"""Other projects' experts, which take tokens, top-k indices and weights as we do."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -32,25 +33,55 @@ def _sonicmoe(tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Te
     )[0]
 
 
+def _transformers(
+    tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Tensor, kind: str = "grouped_mm"
+) -> Tensor:
+    experts = _qwen3_experts(kind, *w2.shape)
+    experts.gate_up_proj, experts.down_proj = w1, w2
+    return experts(tokens, indices, probs)
+
+
+@functools.cache
+def _qwen3_experts(kind: str, experts: int, hidden: int, width: int) -> Any:
+    from transformers import AutoConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    sizes = {"num_experts": experts, "hidden_size": hidden, "moe_intermediate_size": width}
+    config: Any = AutoConfig.for_model("qwen3_moe", **sizes, experts_implementation=kind)
+    with torch.device("meta"):
+        return Qwen3MoeExperts(config)
+
+
 # Each with its package.
 _RIVALS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "liger": (_liger, "liger_kernel"),
     "sonicmoe": (_sonicmoe, "sonicmoe"),
+    "transformers": (_transformers, "transformers.integrations.moe"),
+    "transformers_eager": (
+        functools.partial(_transformers, kind="eager"),
+        "transformers.integrations.moe",
+    ),
 }
 RIVALS = tuple(_RIVALS)
 
 
 def missing(name: str) -> str | None:
     package = _RIVALS[name][1]
+    if name.startswith("transformers"):
+        return None if importlib.util.find_spec(package) else "needs transformers 5"
     is_here = importlib.util.find_spec(package) and torch.cuda.is_available()
     return None if is_here else f"needs the package {package} and a GPU"
+
+
+def suit(work: Workload) -> bool:
+    return not work.shape.bias and work.problem.activation == Activation.named("swiglu")
 
 
 def moe_layer(name: str, work: Workload) -> Any:
     """Behind the same router and dispatcher as ours, so that only the kernels differ."""
     if reason := missing(name):
         raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
-    if work.shape.bias or work.problem.activation != Activation.named("swiglu"):
+    if not suit(work):
         raise SettingError(f"{name} is compared only on plain SwiGLU; use another shape.")
     layer, (run, _) = stock.moe_layer("torch", work), _RIVALS[name]
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight

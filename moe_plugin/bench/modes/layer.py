@@ -25,9 +25,8 @@ def race(task: Task) -> list[Result]:
             f"{task.shape.rows} rows; use a multiple of {top_k}."
         )
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
-    peers = (
-        contestants.installed_peers(contestants.LAYER_PEERS) if task.peers is None else task.peers
-    )
+    usual = contestants.LAYER_PEERS if rivals.suit(work) else stock.STOCK
+    peers = contestants.installed_peers(usual) if task.peers is None else task.peers
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
     results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
     timed: dict[str, list[Timed]] = {}

@@ -62,3 +62,12 @@ def test_routed(backend, dtype):
     layer = make_layer(backend, dtype=dtype, delay_wgrad=not reasons_against(delay_wgrad=True))
     check_routed(layer, make_routes(layer))
     routing.test_backward_keeps_no_copy_of_the_rows(backend)
+
+
+def test_frozen_experts_do_not_keep_x():
+    layer, saved = make_layer("te").requires_grad_(False), []
+    batch = make_batch(layer, [9, 0, 20, 3])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        batch.step(layer)
+    assert saved
+    assert batch.x.shape not in [tensor.shape for tensor in saved]

@@ -1,0 +1,288 @@
+"""`experts_implementation="moe_plugin"` against transformers' own eager experts, and peft."""
+
+import copy
+import functools
+import importlib
+import inspect
+import json
+import re
+import runpy
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+
+import moe_plugin.transformers
+from moe_plugin.backends.torch.kernels import TorchKernels
+from moe_plugin.errors import SettingError
+from tests.support import exhaustive
+from tests.support.cases import assert_matches, make_layer
+from tests.support.ranks import on_ranks
+from tests.support.routes import expected_routed, make_routes
+from tests.support.training import ROOT
+
+SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "intermediate_size": 24}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
+    "deepseek_v3": {"n_routed_experts": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
+    | {"n_group": 1, "topk_group": 1, "q_lora_rank": 8, "kv_lora_rank": 8},
+}
+TEXT = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
+LORA = {"target_modules": [], "init_lora_weights": False, "r": 2}
+
+
+def pair(family="qwen3_moe"):
+    """The same model on eager experts, and on ours."""
+    moe_plugin.transformers.register()
+    models = []
+    for kind in ("eager", "moe_plugin"):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=kind)
+        for parameter in model.parameters():
+            parameter.data.normal_(0, 0.3)
+        models.append(model)
+    return models
+
+
+def outcome(model):
+    with mock.patch.object(
+        TorchKernels, "fc2_dgrad", autospec=True, side_effect=TorchKernels.fc2_dgrad
+    ) as ran:
+        output = model(TEXT, labels=TEXT)
+        output.loss.backward()
+    assert ran.called == (model.config._experts_implementation == "moe_plugin")
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return {"logits": output.logits, **gradients}
+
+
+def assert_same(models, tolerance=1e-5):
+    wanted, actual = map(outcome, models)
+    torch.testing.assert_close(actual, wanted, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_gradients_and_generation(family):
+    assert_same(models := pair(family))
+    wanted, actual = (model.generate(TEXT, max_new_tokens=3, do_sample=False) for model in models)
+    assert torch.equal(actual, wanted)
+
+
+def test_the_usual_weights_are_not_copied():
+    _, model = pair()
+    with mock.patch.object(
+        moe_plugin.transformers, "routed_experts", wraps=moe_plugin.routed_experts
+    ) as spy:
+        model(TEXT)
+    experts = model.model.layers[0].mlp.experts
+    assert spy.call_args.args[3] is experts.gate_up_proj
+    assert spy.call_args.args[4] is experts.down_proj
+
+
+def test_a_gpu_gets_gpt_osses_weights_contiguous_and_equal():
+    reorder = functools.partial(moe_plugin.transformers._in_our_order, torch.randn(2, 4, 6))
+    for alternates in (False, True):
+        assert (on_gpu := reorder(alternates, True, any_strides=False)).is_contiguous()
+        assert torch.equal(on_gpu, reorder(alternates, True, any_strides=True))
+
+
+def test_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        wanted, actual = (model(TEXT).logits.float() for model in pair())
+    assert 0 < (actual - wanted).norm() / wanted.norm() < 0.02
+
+
+def test_another_ranks_slots_are_dropped():
+    eager, ours = (model.model.layers[0].mlp.experts for model in pair())
+    tokens, indices, weights = (
+        torch.randn(3, 32),
+        torch.tensor([[0, 4], [4, 4], [3, 1]]),
+        torch.rand(3, 2),
+    )
+    wanted = eager(tokens, indices % 4, weights * (indices < 4))
+    torch.testing.assert_close(ours(tokens, indices, weights), wanted)
+
+
+def test_the_experts_compile_whole():
+    eager, ours = (model.model.layers[0].mlp.experts for model in pair("gpt_oss"))
+    arguments = torch.randn(3, 32), torch.tensor([[0, 2], [1, 2], [3, 1]]), torch.rand(3, 2)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), eager(*arguments))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", exhaustive("gpt_oss")])
+@pytest.mark.parametrize("reentrant", [False, exhaustive(True)])
+def test_lora_with_gradient_checkpointing(family, reentrant):
+    models = []
+    for model in pair(family):
+        torch.manual_seed(1)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        config = peft.LoraConfig(target_parameters=["gate_up_proj", "down_proj"], **LORA)
+        models.append(peft.get_peft_model(model, config).train())
+    assert_same(models)
+    assert all(p.grad.any() for p in models[1].parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("delay", [False, True])
+def test_lora_on_the_layer_itself_with_an_input_that_needs_no_gradient(delay):
+    targets = ["linear_fc1.weight", "linear_fc2.weight"]
+    model = peft.get_peft_model(
+        make_layer("torch", delay_wgrad=delay), peft.LoraConfig(target_parameters=targets, **LORA)
+    )
+    merged = copy.deepcopy(model).merge_and_unload()
+    routes = make_routes(merged)
+    arguments = routes.tokens.detach(), routes.indices, routes.weights.detach()
+    y = checkpoint(model.routed, *arguments, use_reentrant=False)
+    y.backward(routes.dy)
+    model.backward_dw()
+    wanted = expected_routed(merged, routes)
+    assert_matches({"y": y}, {"y": wanted["y"]})
+    assert model.backend_name == "torch"
+    for name, wrapper in (("w1", model.linear_fc1), ("w2", model.linear_fc2)):
+        adapters = [p for p in wrapper.parameters() if p.requires_grad]
+        by_the_chain_rule = torch.autograd.grad(
+            wrapper.get_delta_weight("default"), adapters, wanted[name].float()
+        )
+        torch.testing.assert_close([p.grad for p in adapters], [*by_the_chain_rule])
+
+
+def test_checkpointing_frees_the_weights_that_lora_computes():
+    _, model = pair()
+    model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_parameters=["down_proj"], **LORA))
+    seen = []
+
+    def spy(*arguments, **options):
+        seen.append(weakref.ref(arguments[4].untyped_storage()))
+        return moe_plugin.routed_experts(*arguments, **options)
+
+    with mock.patch.object(moe_plugin.transformers, "routed_experts", spy):
+        loss = model.train()(TEXT, labels=TEXT).loss
+    assert loss.requires_grad
+    assert [each() for each in seen] == [None]
+
+
+def shard():
+    from torch.distributed.fsdp import fully_shard
+
+    eager, ours = pair()
+    for module in (*ours.model.layers, ours):
+        fully_shard(module)
+    wanted, actual = outcome(eager), outcome(ours)
+    actual = {
+        name: value if name == "logits" else value.full_tensor() for name, value in actual.items()
+    }
+    torch.testing.assert_close(actual, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_fsdp2():
+    on_ranks(2, shard, cpu_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"has_post_expert_norm": True}, "a norm after each expert"),
+        ({"scale": torch.nn.Parameter(torch.ones(1))}, "a parameter of another kind, scale"),
+        ({"act_fn": torch.nn.GELU("tanh")}, "its activation is none of"),
+        ({"act_fn": torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-10, 10))}, "none of"),
+    ],
+    ids=["norm", "parameter", "tanh", "clamped after SiLU"],
+)
+def test_other_mathematics_is_refused_by_name(change, reason):
+    _, model = pair()
+    for name, value in change.items():
+        setattr(model.model.layers[0].mlp.experts, name, value)
+    with pytest.raises(SettingError, match=f"Qwen3MoeExperts cannot run .*{reason}.*'eager'"):
+        model(TEXT)
+
+
+def test_the_example_fine_tunes_with_the_trainer(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate("_abcd")}, "_"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="_").save_pretrained(
+        tmp_path
+    )
+    pair()[0].save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b c d a b\n\n" * 8)
+    main = runpy.run_path(str(ROOT / "examples" / "finetune_lora.py"))["main"]
+    main(str(tmp_path), str(tmp_path / "text"), str(tmp_path / "out"), "6")
+    first, *_, last, _ = json.loads((tmp_path / "out" / "trainer_state.json").read_text())[
+        "log_history"
+    ]
+    assert last["loss"] < first["loss"]
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+
+
+def classes_in_the_registry():
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        names = re.findall(r"@use_experts_implementation[^@]*?\nclass (\w+)", path.read_text())
+        for name in names:
+            yield getattr(
+                importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name
+            )
+
+
+def small_experts(kind):
+    """With the first of the family's configs that it accepts."""
+    configs = importlib.import_module(kind.__module__.replace(".modeling_", ".configuration_"))
+    for make in vars(configs).values():
+        if not (isinstance(make, type) and make.__module__ == configs.__name__):
+            continue
+        try:
+            config = make()
+            for name in [*vars(config), "num_experts", "num_local_experts"]:
+                if re.search(
+                    "hidden_size$|intermediate_size$|ffn_dim$|^moe_latent_size$|^d_model$", name
+                ):
+                    setattr(config, name, 16)
+                elif re.search("^(n|num|moe_num)_(local_|routed_)?experts$", name):
+                    setattr(config, name, 4)
+            return kind(config, *[0] * ("layer_idx" in inspect.signature(kind).parameters))
+        except Exception:  # configs object in many ways, and the test counts what was built
+            continue
+    return None
+
+
+@pytest.mark.exhaustive
+def test_every_family_is_right_or_refused():
+    moe_plugin.transformers.register()
+    verdicts = {"right": [], "refused": [], "not built": []}
+    for kind in classes_in_the_registry():
+        if (experts := small_experts(kind)) is None:
+            verdicts["not built"].append(kind.__name__)
+            continue
+        for parameter in experts.parameters():
+            parameter.data.normal_()  # large enough to meet the clamps
+        tokens, weights = (
+            torch.randn(9, 16, requires_grad=True),
+            torch.rand(9, 2, requires_grad=True),
+        )
+        indices, outcomes = torch.rand(9, 4).topk(2).indices, []
+        try:
+            for implementation in ("eager", "moe_plugin"):
+                experts.config._experts_implementation = implementation
+                y = experts.double()(tokens.double(), indices, weights.double())
+                outcomes.append(
+                    (y, *torch.autograd.grad(y.sum(), (tokens, weights, *experts.parameters())))
+                )
+        except SettingError:
+            verdicts["refused"].append(kind.__name__)
+            continue
+        for wanted, actual in zip(*outcomes, strict=True):  # some families round to fp32 inside
+            assert (actual - wanted).norm() < 1e-6 * wanted.norm(), kind.__name__
+        verdicts["right"].append(kind.__name__)
+    print(len(verdicts["right"]), verdicts["refused"], verdicts["not built"])
+    assert len(verdicts["right"]) >= 65
