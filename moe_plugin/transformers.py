@@ -1,7 +1,6 @@
 """The experts of transformers' models, as `experts_implementation="moe_plugin"`."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,17 +73,15 @@ class _Mathematics(NamedTuple):
     alternates: bool  # gate and up, row by row
 
 
-_known: "weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
+def _mathematics_of(experts: Any) -> _Mathematics:
+    """A module's flags do not tell its activation, so it is run on numbers, once."""
+    if not hasattr(experts, "_moe_plugin_mathematics"):
+        # A plain tuple, so that a pickled model does not need this package.
+        experts._moe_plugin_mathematics = (*_identify(experts),)
+    return experts._moe_plugin_mathematics
 
 
-@torch.compiler.assume_constant_result
-def _mathematics_of(experts: Any) -> tuple[Any, ...]:
-    """A module's flags do not tell its activation, so it is run on numbers."""
-    if experts not in _known:
-        _known[experts] = (*_identify(experts),)
-    return _known[experts]
-
-
+@torch.compiler.disable(reason="moe_plugin must see the experts run once before they are compiled")
 def _identify(experts: Any) -> _Mathematics:
     if getattr(experts, "has_post_expert_norm", False):
         raise _refusal(experts, "it has a norm after each expert")

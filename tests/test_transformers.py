@@ -112,9 +112,10 @@ def test_another_ranks_slots_are_dropped():
     torch.testing.assert_close(ours(tokens, indices, weights), wanted)
 
 
-def test_the_experts_compile_whole():
+def test_the_experts_compile_whole_once_they_have_run():
     eager, ours = (model.model.layers[0].mlp.experts for model in pair("gpt_oss"))
     arguments = torch.randn(3, 32), torch.tensor([[0, 2], [1, 2], [3, 1]]), torch.rand(3, 2)
+    ours(*arguments)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(*arguments), eager(*arguments))
 
