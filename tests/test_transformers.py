@@ -22,19 +22,11 @@ from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.errors import SettingError
 from tests.support import exhaustive
 from tests.support.cases import assert_matches, make_layer
+from tests.support.families import FAMILIES, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.routes import expected_routed, make_routes
 from tests.support.training import ROOT
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
-SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "intermediate_size": 24}
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
-    "mixtral": {"num_local_experts": 4},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
-    "deepseek_v3": {"n_routed_experts": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
-    | {"n_group": 1, "topk_group": 1, "q_lora_rank": 8, "kv_lora_rank": 8},
-}
 TEXT = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
 LORA = {"target_modules": [], "init_lora_weights": False, "r": 2}
 
@@ -42,15 +34,8 @@ LORA = {"target_modules": [], "init_lora_weights": False, "r": 2}
 def pair(family="qwen3_moe"):
     """The same model on eager experts, and on ours."""
     moe_plugin.transformers.register()
-    models = []
-    for kind in ("eager", "moe_plugin"):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
-        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=kind)
-        for parameter in model.parameters():
-            parameter.data.normal_(0, 0.3)
-        models.append(model)
-    return models
+    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    return [tiny_model(family, kind, **one_layer) for kind in ("eager", "moe_plugin")]
 
 
 def outcome(model):

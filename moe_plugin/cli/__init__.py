@@ -16,14 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # An idle thread would spin 300 times as long. Beside another busy process, it then keeps
         # the thread that it waits for off the core. OpenMP reads this when torch is imported.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    from moe_plugin.cli import bench, doctor, kernels, plot, prepare, train
+    from moe_plugin.cli import bench, doctor, export, kernels, plot, prepare, train
 
     parser = argparse.ArgumentParser(
         prog="moe-plugin", description="Fused grouped-MLP experts for Megatron-Core."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, prepare, plot, doctor, kernels, bench):
+    for command in (train, prepare, export, plot, doctor, kernels, bench):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

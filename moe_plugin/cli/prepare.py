@@ -1,4 +1,4 @@
-"""Tokenize text or JSON Lines into Megatron's .bin and .idx files."""
+"""Tokenize text, JSON Lines or Parquet into Megatron's .bin and .idx files."""
 
 import argparse
 import contextlib
@@ -12,7 +12,11 @@ from moe_plugin.errors import SettingError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="+", type=Path, metavar="FILE", help="text or JSON Lines, perhaps gzipped"
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="Parquet; or text or JSON Lines, plain, .gz or .zst",
     )
     parser.add_argument(
         "--tokenizer",
@@ -22,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx"
     )
-    parser.add_argument("--field", default="text", help="the key of a JSON line's text")
+    parser.add_argument("--field", default="text", help="the key or the column of the text")
     parser.add_argument(
         "--end-token", metavar="TOKEN", help="what ends a document (default: the tokenizer's own)"
     )

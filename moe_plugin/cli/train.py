@@ -32,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With "*", argparse would take none after a flag.
     overrides = parser.add_argument("overrides", nargs="+", default=[], metavar="section.key=value")
     overrides.required = False
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--validate",
+        metavar="WEIGHTS",
+        help="print the validation loss of a checkpoint, a run or a model, and train nothing",
+    )
+    instead.add_argument(
         "--dry-run",
         action="store_true",
         help="check the config and print its parameters, layout and memory; needs no GPU or data",
@@ -59,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     prepare_for_megatron()
     from moe_plugin.training.loop import train
 
-    train(config)
+    train(config, options.validate)
     return 0
 
 

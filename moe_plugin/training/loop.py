@@ -20,8 +20,10 @@ from moe_plugin.training.config.megatron_config import MegatronConfig, build_meg
 from moe_plugin.training.config.sections import TrainingSection
 from moe_plugin.training.data.corpus import open_corpora
 from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
+from moe_plugin.training.metrics.auxiliary_losses import AuxiliaryLosses, auxiliary_losses
 from moe_plugin.training.metrics.expert_load import RowCounter, expert_load
 from moe_plugin.training.metrics.flops import flops_per_token
+from moe_plugin.training.metrics.profile import Profile
 from moe_plugin.training.metrics.reporter import Metrics, Reporter
 from moe_plugin.training.model import build_model, build_optimizer
 from moe_plugin.training.stack import find_stack
@@ -32,26 +34,44 @@ from moe_plugin.training.step import (
     validation_loss,
 )
 from moe_plugin.training.stopping import Stop, stop_on_signal
+from moe_plugin.training.validation import validate
+from moe_plugin.training.weights.origin import Origin, completed, keep_origin
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config) -> None:
+def train(config: Config, weights_to_validate: str | None = None) -> None:
+    config, origin = completed(config, weights_to_validate)
     megatron = build_megatron_config(config)
     logger.info("%s", find_stack().describe(megatron.transformer.transformer_impl))
     with ranks.world(), ranks.model_parallel(megatron.transformer):
-        Run(config, megatron).finish()
+        if not (weights_to_validate and origin):
+            Run(config, megatron, origin).finish()
+            return
+        loss = validate(config, megatron, origin)
+        if ranks.is_first_rank():
+            print(f"The validation loss of {origin.checkpoint or origin.name} is {loss:.6f}.")
 
 
 class Run:
     """Everything that a run holds, built and then resumed from its latest checkpoint."""
 
-    def __init__(self, config: Config, megatron: MegatronConfig) -> None:
-        self.config, self.training = config, config.training
+    def __init__(
+        self, config: Config, megatron: MegatronConfig, origin: Origin | None = None
+    ) -> None:
+        self.config, self.training, self.origin = config, config.training, origin
         self.folder = Path(self.training.output_dir).expanduser()
         self.checkpoints = self.folder / "checkpoints"
         self.devices = distributed.get_world_size()
         self.batch_size = global_batch_size(megatron.transformer, self.training, self.devices)
+        if (
+            self.training.profile_steps
+            and max(self.training.profile_ranks, default=self.devices) >= self.devices
+        ):
+            raise SettingError(
+                f"training.profile_ranks={self.training.profile_ranks} is not valid; list ranks "
+                f"from 0 to {self.devices - 1}."
+            )
         with contextlib.ExitStack() as stack:
             stack.enter_context(run_folder.claimed(self.folder))
             self._build(megatron)
@@ -94,9 +114,16 @@ class Run:
         # A run's own checkpoint is always loaded whole: a restart must not reset the optimizer.
         with_state = self.saved is not None or training.load_optimizer
         header = self._starting_point(with_state)
+        origin = None if self.saved else self.origin
+        source = origin.open() if origin and not header else None
 
         ranks.seed_step(training.seed, 0)
         self.model = build_model(config, megatron)
+        if source:  # before the optimizer takes its own copy
+            logger.info("starting from the weights of %s", source.folder)
+            source.fill(self.model)
+        if not self.saved:
+            ranks.on_first(lambda: keep_origin(origin, self.folder))
         self.optimizer = build_optimizer(megatron, self.model)
         if header:
             checkpoint.load(header, self.model, self.optimizer, with_state)
@@ -105,6 +132,7 @@ class Run:
         self.scheduler.step(self.progress.step)
 
         self.rows = RowCounter(megatron.transformer, self.model)
+        self.auxiliary = AuxiliaryLosses(self.model)
         self.flops = flops_per_token(
             megatron.transformer, corpus.vocab_size, corpus.sequence_length
         )
@@ -135,9 +163,11 @@ class Run:
     def _train(self, reporter: Reporter, stop: Stop) -> None:
         self._read_ahead()
         ranks.raise_any(self.bad_data)
-        stopping = False
+        stopping, profile = False, Profile(self.training, self.folder)
         while self.progress.step < self.training.steps and not stopping:
+            profile.before(self.progress.step + 1)
             metrics, stopping = self._step(stop)
+            profile.after(self.progress.step, stopping or self._is_due(None))
             if self.validation and self._is_due(self.training.eval_interval):
                 metrics["validation_loss"] = loss = validation_loss(self.model, self.validation)
                 _require_finite(self.progress.step, {"validation loss": loss})
@@ -158,7 +188,8 @@ class Run:
         self.progress = Progress(step, self.progress.samples + self.batch_size)
         self._read_ahead()
         must_stop = torch.tensor(stop.requested or self.bad_data is not None)
-        totals, rows, must_stop = ranks.sums(totals, self.rows.take(), must_stop)
+        counted = self.rows.take(), self.auxiliary.take()
+        totals, must_stop, rows, auxiliary = ranks.sums(totals, must_stop, *counted)
 
         loss = mean_loss(totals)
         _require_finite(step, {"loss": loss, "gradient norm": grad_norm})
@@ -171,7 +202,7 @@ class Run:
             "tokens_per_second": speed,
             "tflops_per_device": speed * self.flops / self.devices / 1e12,
         }
-        return metrics | expert_load(rows), bool(must_stop)
+        return metrics | auxiliary_losses(auxiliary) | expert_load(rows), bool(must_stop)
 
     def _read_ahead(self) -> None:
         """A step early, so that all ranks hear of a bad token in time to save their work."""
@@ -206,18 +237,18 @@ def _require_finite(step: int, figures: dict[str, float | None]) -> None:
 def _scheduler(
     training: TrainingSection, megatron: MegatronConfig, optimizer: MegatronOptimizer
 ) -> OptimizerParamScheduler:
-    warmup = training.lr_warmup_steps
-    decay = training.lr_decay_steps or max(training.steps, warmup + 1)
     return OptimizerParamScheduler(
         optimizer,
         init_lr=0.0,
         max_lr=megatron.optimizer.lr,
         min_lr=megatron.optimizer.min_lr,
-        lr_warmup_steps=warmup,
-        lr_decay_steps=decay,
+        lr_warmup_steps=training.lr_warmup_steps,
+        lr_decay_steps=training.decay_steps,
         lr_decay_style=training.lr_decay_style,
+        wsd_decay_steps=training.lr_wsd_decay_steps,
+        lr_wsd_decay_style=training.lr_wsd_decay_style,
         start_wd=megatron.optimizer.weight_decay,
         end_wd=megatron.optimizer.weight_decay,
-        wd_incr_steps=decay,
+        wd_incr_steps=training.decay_steps,
         wd_incr_style="constant",
     )

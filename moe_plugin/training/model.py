@@ -22,6 +22,7 @@ from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import MegatronConfig, megatron_refusals
 from moe_plugin.training.config.sections import ExpertsSection
+from moe_plugin.training.document_mask import mask_documents
 from moe_plugin.training.step import connect_schedule
 
 
@@ -66,10 +67,13 @@ def _chunk(config: Config, megatron: MegatronConfig, stage: int | None) -> GPTMo
         pre_process=parallel_state.is_pipeline_first_stage(**place),
         post_process=parallel_state.is_pipeline_last_stage(**place),
         vp_stage=stage,
-        **megatron.gpt.as_arguments(),
+        **megatron.gpt.as_arguments(transformer.multi_latent_attention),
     )
+    if config.data.mask_documents:
+        mask_documents(model)
     repairs.repair_stock_experts(model)
     mathematics.repair_attention_sinks(model)
+    mathematics.repair_latent_keys(model)
     for parameter in model.parameters():
         set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return model
@@ -98,6 +102,8 @@ def _block_spec(experts: ExpertsSection, config: TransformerConfig, stage: int |
         repairs.repair_te_checkpoint_keys(spec)
     else:
         repairs.repair_final_norm(spec, config)
+        if config.multi_latent_attention:
+            repairs.repair_latent_attention(spec)
     if experts.backend != "megatron":
         return with_fused_experts(spec, **vars(experts))
     for name in ("delay_wgrad", "fp8"):

@@ -115,9 +115,11 @@ def _forward(
 ) -> tuple[Any, Callable]:
     """The losses or, for the combined 1F1B schedule, a plan that it runs to get them."""
     batch = next(batches)
-    # With no mask, attention is causal.
+    # With no bounds of documents in the mask's place, attention is causal.
     run = model.build_schedule_plan if return_schedule_plan else model
-    output = run(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    output = run(
+        batch["tokens"], batch["position_ids"], batch.get("bounds"), labels=batch["labels"]
+    )
     stage = get_attr_wrapped_model(model, "post_process", return_model_obj=True)
     if not (stage.post_process or return_schedule_plan):
         output = output.to(stage.config.pipeline_dtype)  # which autocast may have left

@@ -2,19 +2,23 @@
 
 import errno
 import gzip
+import io
 import json
 import os
+import tracemalloc
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import pyarrow
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from moe_plugin.cli import main
 from moe_plugin.training.data import token_files
-from moe_plugin.training.data.documents import TEXT_DOCUMENT_CHARS
+from moe_plugin.training.data.documents import TEXT_DOCUMENT_CHARS, read_documents
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
 from tests.support.training import train
 
@@ -70,7 +74,19 @@ def assert_refused(status, capsys, message, wanted_status=2):
     assert not [*Path().glob("out/*")]
 
 
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def table(**columns):
+    parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=2)
+    return file.getvalue()
+
+
 SAVED_AS = {
+    "zstd, in two frames": lambda text: (
+        zstd(text.encode("utf-8-sig")[:9]) + zstd(text.encode()[6:])
+    ),
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -87,6 +103,38 @@ def test_a_file_however_it_was_saved(form, name, content, documents):
     assert prepare(SAVED_AS[form](content), name=name) == 0
     assert prepared() == documents
     assert sorted(os.listdir("out")) == ["v1.0.bin", "v1.0.idx"]
+
+
+@pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.large_string(), "dictionary"], ids=str)
+def test_parquet_gives_the_tokens_of_json_lines(kind):
+    texts = pyarrow.array([*DOCUMENTS, " "])
+    texts = texts.dictionary_encode() if kind == "dictionary" else texts.cast(kind)
+    assert prepare(table(id=range(4), text=texts), name="train-00000-of-00001.parquet") == 0
+    assert prepared() == DOCUMENTS
+
+
+def test_a_null_in_parquet_is_named_by_its_row(capsys):
+    status = prepare(table(text=["a", "b", None]), name="in.parquet")
+    assert_refused(status, capsys, "in.parquet, row 3 has null as its 'text'")
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl.zst"])
+def test_memory_stays_flat_at_ten_times_the_size(name):
+    def peak(megabytes):
+        texts = [os.urandom(1000).hex() for _ in range(500 * megabytes)]
+        if name == "in.parquet":
+            parquet.write_table(pyarrow.table({"text": texts}), name)  # as one row group
+        else:
+            Path(name).write_bytes(zstd("".join(f'{{"text": "{t}"}}\n' for t in texts).encode()))
+        before = pyarrow.total_allocated_bytes()
+        tracemalloc.start()
+        documents = read_documents([Path(name)], "text", "reading")
+        in_arrow = max(pyarrow.total_allocated_bytes() for _ in documents) - before
+        _, in_python = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return in_arrow + in_python
+
+    assert peak(60) < 1.5 * peak(6)
 
 
 def test_several_untidy_files_in_order(monkeypatch, capsys):
@@ -156,10 +204,14 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n
         ("part.txt", LFS.replace("\n", "\r\n"), "is a Git LFS pointer"),
         ("part.gz", "<!DOCTYPE html>\n<title>404</title>", "is a web page"),
         ("part.txt", '<?xml version="1.0"?>\n<Error>AccessDenied', "is a web page"),
-        ("part.txt.gz", "Rate limit exceeded", "is not gzipped"),
+        ("part.txt.gz", "Rate limit exceeded", "is not compressed with gzip"),
+        ("part.jsonl.zst", "Rate limit exceeded", "is not compressed with zstd"),
+        ("part.zst", zstd(LINES.encode())[:-9], "cannot be read"),
+        ("part.parquet", "text", "is not a plain Parquet file"),
+        ("part.parquet", table(body=["a"]), "has no 'text' (its keys: 'body')"),
         ("part.CSV", "id,text\n1,First.\n", "is a .csv file"),
         ("part.tsv.gz", gzip.compress(b"id\ttext\n", mtime=0), "is a .tsv file"),
-        ("part.parquet", b"PAR1\x15\x04\xff\x00", "is a .parquet file"),
+        ("part.parquet", b"PAR1\x15\x04\xff\x00", "cannot be read"),
     ],
     ids=lambda value: str(value)[:16],
 )

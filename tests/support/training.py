@@ -38,12 +38,14 @@ def train_here(folder, *overrides, prepare=None, config=TINY, save=True, **envir
     from moe_plugin.training.config import load_config
     from moe_plugin.training.config.megatron_config import build_megatron_config
     from moe_plugin.training.loop import Run
+    from moe_plugin.training.weights.origin import completed
 
     os.environ.update(environment)
     settings = load_config(config, [f"training.output_dir={folder}", *SMALL, *overrides])
+    settings, origin = completed(settings)
     megatron = build_megatron_config(settings)
     with ranks.model_parallel(megatron.transformer):
-        run = Run(settings, megatron)
+        run = Run(settings, megatron, origin)
         if not save:
             run._save = lambda: None
         if prepare:
@@ -78,11 +80,11 @@ def made_once(tmp_path_factory, key, make):
     return folder
 
 
-def refusal_here(folder, *overrides):
+def refusal_here(folder, *overrides, **options):
     from moe_plugin.errors import SettingError
 
     with pytest.raises(SettingError) as caught:
-        train_here(folder, *overrides)
+        train_here(folder, *overrides, **options)
     return str(caught.value)
 
 

@@ -11,6 +11,7 @@ if setup := te_source.current_setup():  # before Megatron, which looks for it wh
 for name in (
     *("moe_plugin.training.loop", "moe_plugin.training.plan.dry_run", "pydoc_data.topics"),
     *("torch._dynamo", "megatron.core.datasets.helpers", "pytest", "hypothesis"),
+    *("moe_plugin.training.weights.export", "transformers.models.auto.modeling_auto"),
     *("megatron.core.dist_checkpointing.strategies.torch", "tests.support.cases"),
 ):
     with contextlib.suppress(ImportError):  # a rank that needs it will say why

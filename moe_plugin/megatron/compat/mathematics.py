@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.optimizer import MegatronOptimizer
-from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    gather_from_tensor_model_parallel_region,
+    scatter_to_sequence_parallel_region,
+    set_tensor_model_parallel_attributes,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
@@ -99,6 +104,23 @@ def repair_attention_sinks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(".softmax_offset") and not hasattr(parameter, "tensor_model_parallel"):
             set_tensor_model_parallel_attributes(parameter, True, 0, 1)
+
+
+def repair_latent_keys(model: nn.Module) -> None:
+    """0.16 to 0.21: the rotary part of the keys gets the gradient of one rank's heads alone.
+
+    That is where the projection is cut by columns, as in the local spec. Given its output cut by
+    tokens, as from Transformer Engine's, Megatron sums over the ranks.
+    """
+
+    def by_tokens(_: nn.Module, __: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        whole = gather_from_tensor_model_parallel_region(output[0])
+        return scatter_to_sequence_parallel_region(whole), output[1]
+
+    for name, module in model.named_modules():
+        is_cut = isinstance(module, ColumnParallelLinear) and module.config.sequence_parallel
+        if is_cut and name.endswith(".linear_kv_down_proj"):
+            module.register_forward_hook(by_tokens)
 
 
 def repair_loss_scale(optimizer: MegatronOptimizer) -> None:

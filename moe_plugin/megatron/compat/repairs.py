@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, random
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_latent_attention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import moe_utils
@@ -72,6 +73,26 @@ def repair_te_checkpoint_keys(spec: TransformerBlockSubmodules) -> None:
         if layer.submodules.pre_mlp_layernorm is not IdentityOp:
             keys = layer.submodules.sharded_state_dict_keys_map
             keys["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
+
+
+def repair_latent_attention(spec: TransformerBlockSubmodules) -> None:
+    """0.16 to 0.21: the local spec's cannot be built, and would save its norms under other keys."""
+    if not isinstance(multi_latent_attention.TELinear, type):  # 0.16 takes its mock for TE
+        multi_latent_attention.HAVE_TE = False
+    for layer in spec.layer_specs:
+        layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention
+        layer.submodules.sharded_state_dict_keys_map |= {
+            "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
+            "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
+            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+        }
+
+
+class _LatentCoreAttention(DotProductAttention):
+    """It needs only the values' width, which `kv_channels` must be."""
+
+    def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
 
 
 def repair_linears() -> None:

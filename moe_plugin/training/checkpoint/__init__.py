@@ -1,5 +1,6 @@
 """Saves and loads Megatron distributed checkpoints. Every rank must call these functions."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,17 +96,27 @@ def read_header(folder: Path) -> Header:
         raise SettingError(
             f"{folder} is not a checkpoint; name a folder such as RUN/checkpoints/iter_0000100."
         )
-    if damage := checksums.find_damage(folder):
-        raise RunError(f"{folder} is damaged: {damage}. {folders.way_back(folder)}")
+    require_undamaged(folder)
     common = storage.read_common(folder)
     if (saved := common.get("moe_plugin")) is None:
-        raise SettingError(f"{folder} was not written by this trainer; resume it with its own.")
-    if (version := saved["format_version"]) > FORMAT_VERSION:
-        raise SettingError(f"{folder} has the newer format {version}; upgrade moe_plugin.")
+        raise SettingError(
+            f"{folder} was not written by this trainer; name it as training.init_from instead."
+        )
+    require_known_format(folder, saved)
     progress = Progress(common["iteration"], saved["samples"])
     # The earliest checkpoints lack these two.
     scalers, settings = saved.get("loss_scalers", []), saved.get("settings", {})
     return Header(folder, progress, saved["optimizer"], scalers, settings)
+
+
+def require_undamaged(folder: Path, each: Callable = ranks.share_out) -> None:
+    if damage := checksums.find_damage(folder, each):
+        raise RunError(f"{folder} is damaged: {damage}. {folders.way_back(folder)}")
+
+
+def require_known_format(folder: Path, saved: dict[str, Any]) -> None:
+    if (version := saved["format_version"]) > FORMAT_VERSION:
+        raise SettingError(f"{folder} has the newer format {version}; upgrade moe_plugin.")
 
 
 def load(

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import distributed
@@ -32,8 +33,8 @@ def seal(folder: Path) -> None:
     ranks.on_first(lambda: write_list({name: s for share in shares for name, s in share.items()}))
 
 
-def find_damage(folder: Path) -> str | None:
-    """What is wrong, if anything. The earliest checkpoints have no list, and pass."""
+def find_damage(folder: Path, each: Callable) -> str | None:
+    """What is wrong, if anything. `each` is a `map`. Checkpoints with no list pass."""
 
     def check(line: str) -> str | None:
         if not (entry := _LINE.fullmatch(line)):
@@ -52,7 +53,7 @@ def find_damage(folder: Path) -> str | None:
         return f"{_LIST} cannot be read: {error.strerror}"
     if "metadata.json" not in text:  # the last in order
         return f"{_LIST} is cut short"
-    return next(filter(None, ranks.share_out(check, text.strip().split("\n"))), None)
+    return next(filter(None, each(check, text.strip().split("\n"))), None)
 
 
 def _sum(path: Path) -> str:

@@ -12,6 +12,7 @@ from moe_plugin.megatron.settings import ACTIVATION_FUNCS
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import has_experts
 from moe_plugin.training.config.megatron_config import MegatronConfig
+from moe_plugin.training.config.sections import ExpertsSection, TrainingSection
 from moe_plugin.training.data.corpus import Corpus
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _SHAPES = """
     normalization add_bias_linear gated_linear_unit
     num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm
     attention_output_gate softmax_type
+    multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
     num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_latent_size
     moe_shared_expert_intermediate_size moe_shared_expert_gate moe_router_enable_expert_bias
     moe_use_norm_before_up_proj hetereogenous_dist_checkpoint
@@ -35,11 +37,17 @@ _MATHEMATICS = """
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
     layernorm_epsilon layernorm_zero_centered_gamma
     position_embedding_type rotary_base rotary_percent rotary_interleaved no_rope_freq
-    softmax_scale qk_l2_norm attn_logit_softcapping window_size window_attn_skip_freq
+    yarn_rotary_scaling_factor yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
+    yarn_mscale yarn_mscale_all_dim yarn_correction_range_round_to_int
+    attention_latent_norm_epsilon softmax_scale qk_l2_norm attn_logit_softcapping
+    window_size window_attn_skip_freq
     moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor
     moe_router_num_groups moe_router_group_topk moe_apply_probs_on_input
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
 """
+ARCHITECTURE = (*_SHAPES.split(), *_MATHEMATICS.split())
+# Checkpoints from before these could be set do not hold them.
+_ONCE_FIXED = {"model.multi_latent_attention": False, "data.mask_documents": False}
 # These are meant to differ from one start to the next.
 _UNREMARKABLE = ("steps", "output_dir", "load", "load_optimizer")
 
@@ -59,6 +67,7 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
     )
     if megatron.gpt.position_embedding_type == "learned_absolute":
         shapes["data.sequence_length"] = config.data.sequence_length
+    mathematics["data.mask_documents"] = config.data.mask_documents
     order = {
         "training.seed": config.training.seed,
         "data.sequence_length": config.data.sequence_length,
@@ -79,7 +88,8 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
 def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool) -> None:
     """Refuse what would spoil the run, and log the rest. `own`: the checkpoint is this run's."""
     shapes, mathematics, order = (
-        _changes(saved.get(kind, {}), now[kind]) for kind in ("shapes", "mathematics", "order")
+        _changes(_ONCE_FIXED | saved.get(kind, {}), now[kind])
+        for kind in ("shapes", "mathematics", "order")
     )
     branch = f"in a new training.output_dir, with training.load={folder}"
     if shapes:
@@ -98,15 +108,30 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
             f"{folder} was trained on other data, or in another order:{_listed(order)}\n"
             f"Restore those settings, or go on {branch}."
         )
+    began, named = (each.get("written", {}).get("training.init_from") for each in (saved, now))
+    if own and named and not began:
+        raise SettingError(
+            f"training.init_from={named} starts a new run, but {folder} is of one that began "
+            "otherwise; name a new training.output_dir, or unset it to resume that run."
+        )
+    if own and named and named != began:
+        logger.warning("training.init_from=%s is not read: this run began from %s", named, began)
     for name, change in now["repairs"].items():
         if change and name not in saved.get("repairs", {}) and with_state:
             logger.warning(
                 "This run's mathematics changes here. Up to %s, %s.", folder.name, change
             )
     if before := saved.get("written"):
+        before = _defaults(now["written"]) | before  # for keys that its release lacked
         unset = dict.fromkeys(before | now["written"], "unset")
         if changed := _changes(unset | before, unset | now["written"]) | mathematics | order:
             logger.info("changed since that checkpoint:%s", _listed(changed))
+
+
+def _defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    sections = {"experts": ExpertsSection(), "training": TrainingSection(0, "")}
+    values = {f"{name}.{k}": v for name, each in sections.items() for k, v in vars(each).items()}
+    return {key: value for key, value in values.items() if key in keys}
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:

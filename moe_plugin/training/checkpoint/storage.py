@@ -32,12 +32,12 @@ def write(state: dict[str, Any], folder: Path, metadata: dict[str, Any]) -> None
 
 
 def read_common(folder: Path) -> dict[str, Any]:
-    with _reading(folder):
+    with reading(folder):
         return dist_checkpointing.load_common_state_dict(str(folder))
 
 
 def read(state: dict[str, Any], folder: Path) -> dict[str, Any]:
-    with _reading(folder):
+    with reading(folder):
         return dist_checkpointing.load(state, str(folder))
 
 
@@ -53,7 +53,7 @@ def _keep_write_results_here() -> None:
 
 
 @contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, CheckpointException) as error:

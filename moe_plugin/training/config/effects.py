@@ -19,7 +19,7 @@ _ALWAYS = {
 
         num_attention_heads num_query_groups kv_channels add_qkv_bias attention_dropout
         softmax_scale softmax_type attn_logit_softcapping attention_output_gate window_size
-        qk_layernorm qk_l2_norm rotary_interleaved no_rope_freq
+        qk_layernorm qk_l2_norm rotary_interleaved no_rope_freq multi_latent_attention
         apply_query_key_layer_scaling attention_softmax_in_fp32
 
         num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_latent_size moe_apply_probs_on_input

@@ -40,6 +40,10 @@ def check_splits(model: TransformerConfig, vocab_size: int, sequence_length: int
     split("model.num_moe_experts", "expert_model_parallel_size")
     split("model.moe_ffn_hidden_size", "expert_tensor_parallel_size")
     split("model.moe_shared_expert_intermediate_size", tensor)
+    if model.multi_latent_attention:  # the local spec cuts both projections down
+        split("model.q_lora_rank", tensor)
+        split("model.kv_lora_rank", tensor)
+        split("model.qk_pos_emb_head_dim", tensor)
     split("model.vocab_size", tensor, size=vocab_size)
     split("data.sequence_length", tensor, size=sequence_length)
     if not all(has_experts(model)):

@@ -12,13 +12,14 @@ from typing import Annotated, Any, Literal
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from pydantic import Field, PositiveInt
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron.compat.mathematics import repair_chunked_losses
 from moe_plugin.megatron.precision import recipe_named
 from moe_plugin.training.config import Config
+from moe_plugin.training.config.attention import Latent, Yarn, latent_fields
 from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.layout import check_splits
 from moe_plugin.training.config.megatron_fields import Size, changed_fields, typed_section
@@ -32,13 +33,17 @@ class GPTOptions:
     """The keys of `model` that are arguments of `GPTModel`, not fields of its config."""
 
     vocab_size: Size
-    position_embedding_type: Literal["rope", "learned_absolute", "none"] = "rope"
+    position_embedding_type: Literal["rope", "yarn", "learned_absolute", "none"] = "rope"
     rotary_base: PositiveInt = 10000
     rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
     share_embeddings_and_output_weights: bool = False
 
-    def as_arguments(self) -> dict[str, Any]:
-        return asdict(self)
+    def as_arguments(self, latent: bool) -> dict[str, Any]:
+        """Latent attention turns its own positions, and refuses the model's YaRN."""
+        return asdict(self) | ({"position_embedding_type": "rope"} if latent else {})
+
+
+MODEL_OPTIONS = (GPTOptions, Yarn, Latent)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class MegatronConfig:
 
 
 def build_megatron_config(config: Config, warn_of_idle: bool = True) -> MegatronConfig:
-    model = typed_section("model", config.model, TransformerConfig, GPTOptions)
+    model = typed_section("model", config.model, TransformerConfig, *MODEL_OPTIONS)
     optimizer = typed_section("optimizer", config.optimizer, OptimizerConfig)
     ddp = typed_section("ddp", config.ddp, DistributedDataParallelConfig)
     schemas = {"model": TransformerConfig, "optimizer": OptimizerConfig}
@@ -65,7 +70,10 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
     _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
     _require("optimizer", optimizer, "lr")
 
-    gpt = GPTOptions(**{f.name: model.pop(f.name) for f in fields(GPTOptions) if f.name in model})
+    gpt, yarn, latent = (_taken(model, schema) for schema in MODEL_OPTIONS)
+    is_yarn, is_latent = gpt.position_embedding_type == "yarn", model.get("multi_latent_attention")
+    if is_latent:
+        model |= latent_fields(model, gpt, latent, yarn)
     _share_precision(model, optimizer)
     for key in ("use_distributed_optimizer", "overlap_param_gather"):
         _share(key, optimizer, ddp, "optimizer", "ddp")
@@ -87,6 +95,7 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
         transformer = _transformer_config(model)
     check_splits(transformer, gpt.vocab_size, config.data.sequence_length)
     repair_chunked_losses(transformer)
+    vars(transformer).update(asdict(yarn) if is_yarn else {})
     megatron = MegatronConfig(
         transformer,
         gpt,
@@ -95,11 +104,22 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
         config.experts.fp8 or model_fp8,
         per_token_loss,
     )
-    for key in filter(NEEDS.__contains__, changed):
-        need, holds = NEEDS[key]
-        if warn_of_idle and not holds(megatron) and os.environ.get("RANK", "0") == "0":
+    needs = ((key, *NEEDS[key]) for key in changed if key in NEEDS)
+    idle = {key: need for key, need, holds in needs if not holds(megatron)}
+    for options, is_on, need in (
+        (yarn, is_yarn, "model.position_embedding_type=yarn"),
+        (latent, is_latent, "model.multi_latent_attention"),
+    ):
+        tuned = () if is_on else changed_fields(asdict(options), type(options))
+        idle |= {f"model.{key}": need for key in tuned}
+    if warn_of_idle and os.environ.get("RANK", "0") == "0":
+        for key, need in idle.items():
             logger.warning("%s has no effect without %s", key, need)
     return megatron
+
+
+def _taken(section: dict[str, Any], schema: Any) -> Any:
+    return schema(**{f.name: section.pop(f.name) for f in fields(schema) if f.name in section})
 
 
 def _validated(section: str, schema: type, values: dict[str, Any]) -> Any:
@@ -160,7 +180,13 @@ def _check_architecture(model: dict[str, Any], gpt: GPTOptions) -> None:
             "change one, or set model.kv_channels."
         )
     width = model.get("kv_channels") or hidden // heads
-    if gpt.position_embedding_type == "rope" and gpt.rotary_percent == 1 and width % 2:
+    if gpt.position_embedding_type == "yarn":
+        # Megatron's YaRN would ignore these, fail in the first step, or leave out its scale.
+        given = {key: model.get(key) for key in ("rotary_interleaved", "fused_single_qkv_rope")}
+        for key, value in (given | {"rotary_percent": gpt.rotary_percent % 1}).items():
+            if value:
+                raise SettingError(f"model.{key}={value} is not supported with YaRN; remove it.")
+    if gpt.position_embedding_type in ("rope", "yarn") and gpt.rotary_percent == 1 and width % 2:
         raise SettingError(
             f"An attention head has {width} channels, but RoPE turns them in pairs; "
             "set model.kv_channels to an even number."
@@ -253,7 +279,8 @@ def _transformer_config(model: dict[str, Any]) -> TransformerConfig:
     # Megatron demands Transformer Engine for this switch, for the sake of its own experts only.
     switch = "overlap_dispatch_backward_with_experts_wgrad"
     wanted = model.pop(switch, False)
-    config = TransformerConfig(**model)
+    schema = MLATransformerConfig if model.get("multi_latent_attention") else TransformerConfig
+    config = schema(**model)
     if wanted:
         if config.overlap_moe_expert_parallel_comm:
             raise SettingError(

@@ -20,7 +20,12 @@ KEY_REFERENCE = re.compile(r"\$\{\s*(\w+)\.(\w+)\s*\}")
 _ENVIRONMENT_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:[^{}]*\}")
 
 PATHS: tuple[str, ...] = ("base", "data.blend", "data.validation", "model.config_logger_dir")
-PATHS += ("optimizer.config_logger_dir", "training.load", "training.output_dir")
+PATHS += (
+    "optimizer.config_logger_dir",
+    "training.init_from",
+    "training.load",
+    "training.output_dir",
+)
 
 _TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null")]
 _NOT_DECIMAL = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+)")  # base 8 or 60 in YAML

@@ -42,6 +42,7 @@ class Corpus:
     samples: int  # in an epoch
     # Tells one blend from another wherever its files lie. Checkpoints hold it: it must not change.
     contents: str
+    mask_documents: bool
 
 
 class _Files(IndexedDataset):
@@ -58,7 +59,7 @@ class _Survey(NamedTuple):
 def open_corpora(data: DataSection, vocab_size: int, folder: Path) -> tuple[Corpus, Corpus | None]:
     """The training data, and the validation data if there is any. Every rank must call it."""
     blend = [ranks.on_first(lambda: _sample_text(folder))] if data.blend is None else data.blend
-    corpus = functools.partial(_open, length=data.sequence_length, vocab_size=vocab_size)
+    corpus = functools.partial(_open, data=data, vocab_size=vocab_size)
     if isinstance(share := data.validation, int | float) and share:
         if not 0 < share < 1:
             raise SettingError(
@@ -83,7 +84,8 @@ def check_tokens(prefix: str, lowest: int, highest: int, vocab_size: int) -> Non
         )
 
 
-def _open(key: str, blend: Any, part: Part, length: int, vocab_size: int) -> Corpus:
+def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) -> Corpus:
+    length = data.sequence_length
     prefixes, weights = _parse(key, blend)
     ranks.on_each(lambda: _require_files(key, prefixes))  # a node may lack what another has
     surveys = ranks.share_out(lambda prefix: _survey(prefix, part, vocab_size), prefixes)
@@ -103,7 +105,9 @@ def _open(key: str, blend: Any, part: Part, length: int, vocab_size: int) -> Cor
     contents = f"{sum(survey.documents for survey in surveys)} documents (checksum {contents})"
     if weights:
         contents += " weighted " + ":".join(f"{weight / sum(weights):.6g}" for weight in weights)
-    return Corpus(prefixes, weights, part, length, vocab_size, samples, contents)
+    return Corpus(
+        prefixes, weights, part, length, vocab_size, samples, contents, data.mask_documents
+    )
 
 
 def _parse(key: str, blend: str | list[Any]) -> tuple[list[str], list[float] | None]:

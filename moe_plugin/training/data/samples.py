@@ -30,7 +30,7 @@ class _Vocabulary:
 
     @property
     def eod(self) -> int:
-        return self.vocab_size  # no real token: documents are neither masked nor kept apart
+        return self.vocab_size  # no real token: the index says where documents end
 
     @property
     def unique_identifiers(self) -> dict[str, int]:
@@ -41,6 +41,17 @@ class _PartConfig(GPTDatasetConfig):
     """For one part of each file: given `split`, Megatron would index the other parts too."""
 
     split_matrix: Any = None  # read-only in 0.21
+
+
+class _WithStarts(GPTDataset):
+    """Marks the tokens that start a document or the sample."""
+
+    def __getitem__(self, index: int) -> Batch:
+        sample, place = super().__getitem__(index), self.shuffle_index[index]
+        (first, offset), (last, _) = self.sample_index[place : place + 2]
+        ends = self.dataset.sequence_lengths[self.document_index[first:last]].cumsum() - offset
+        starts = np.isin(np.arange(len(sample["tokens"])), [0, *ends])
+        return sample | {"starts": torch.from_numpy(starts)}
 
 
 class Samples:
@@ -103,7 +114,10 @@ def _read(corpus: Corpus, dataset: Any, index: int) -> Batch:
 
 def _collate(samples: list[Batch], size: int) -> list[Batch]:
     device = torch.cuda.current_device()
-    batches = (default_collate(samples[i : i + size]) for i in range(0, len(samples), size))
+    batches = [default_collate(samples[i : i + size]) for i in range(0, len(samples), size)]
+    for batch in batches:
+        if (starts := batch.pop("starts", None)) is not None:
+            batch["bounds"] = torch.cat([starts.flatten(), starts[0, :1]]).nonzero().flatten().int()
     return [{k: v.to(device, non_blocking=True) for k, v in batch.items()} for batch in batches]
 
 
@@ -126,8 +140,9 @@ def _shuffled(corpus: Corpus, seed: int, epoch: int, folder: Path) -> Any:
     )
     config.split_matrix = [corpus.part, None, None]
     sizes = [corpus.samples if corpus.weights else None, 0, 0]
+    kind = _WithStarts if corpus.mask_documents else GPTDataset
     with _whole_or_absent(cache), writing(cache):
-        return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()[0]
+        return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()[0]
 
 
 @contextlib.contextmanager

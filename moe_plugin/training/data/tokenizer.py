@@ -46,6 +46,13 @@ class DocumentTokenizer:
             raise SettingError(f"--tokenizer cannot encode this text: {error}") from error
         return [[*ids, self.end_id] for ids in encoded["input_ids"]]
 
+    def save(self, folder: Path) -> dict[str, int | None]:
+        """Returns the ids that a model's config holds."""
+        self._encoder.eos_token = self.end_token
+        self._encoder.save_pretrained(folder)
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        return {name: getattr(self._encoder, name) for name in names}
+
 
 def _load(source: str) -> Any:
     """As `AutoTokenizer` does, with all that is declared beside tokenizer.json."""

@@ -19,11 +19,19 @@ def _attention(model: TransformerConfig, layer_number: int, length: int) -> floa
     queries = model.num_attention_heads * model.kv_channels
     keys = model.num_query_groups * model.kv_channels
     projections = (3 if model.attention_output_gate else 2) * queries + 2 * keys
+    products, scored = model.hidden_size * projections, 2 * queries
+    if model.multi_latent_attention:
+        heads, turned = model.num_attention_heads, model.qk_pos_emb_head_dim
+        queries, values = heads * (model.qk_head_dim + turned), heads * model.v_head_dim
+        rank, scored = model.q_lora_rank, queries + values
+        products = (model.hidden_size + queries) * rank if rank else model.hidden_size * queries
+        products += model.hidden_size * (model.kv_lora_rank + turned + values)
+        products += model.kv_lora_rank * (heads * model.qk_head_dim + values)
     reach = length
     if is_layer_window_attention(model.window_size, model.window_attn_skip_freq, layer_number):
         reach = min(length, model.window_size[0] + 1) if model.window_size[0] >= 0 else length
     attended = reach - reach * (reach - 1) / (2 * length)  # by the mean token: early ones see fewer
-    return model.hidden_size * projections + 2 * queries * attended
+    return products + scored * attended
 
 
 def _mlp(model: TransformerConfig, sparse: bool) -> int:

@@ -15,6 +15,7 @@ from moe_plugin.training.config.megatron_config import MegatronConfig, build_meg
 from moe_plugin.training.config.sections import ExpertsSection
 from moe_plugin.training.plan import memory
 from moe_plugin.training.plan.skeleton import stage_skeleton, whole_skeleton
+from moe_plugin.training.weights.origin import completed
 
 _HALVES = ("bfloat16", "float16")
 _TE_RECIPES = tuple(recipe for recipe in RECIPES if recipe not in BLOCKWISE)
@@ -63,6 +64,7 @@ class Plan(NamedTuple):
 
 def plan_run(config: Config, ranks: int | None = None) -> Plan:
     """Refuses what the run would. By default, it plans for the fewest ranks that fit."""
+    config, origin = completed(config)
     config, unchecked = _without_gpu_settings(config)
     # With no GPU, a setting may be idle here and not in the run.
     megatron = build_megatron_config(config, warn_of_idle=torch.cuda.is_available())
@@ -71,6 +73,8 @@ def plan_run(config: Config, ranks: int | None = None) -> Plan:
         unchecked.append("model.moe_token_dispatcher_type=flex")
     if config.data.blend:
         unchecked.append("the data files")
+    if origin:
+        unchecked.append(f"the tensors of {origin.name}")
     ranks = ranks or layout.fewest_ranks(model)
     layout.check_ranks(model, ranks)
     batch_size = layout.global_batch_size(model, config.training, ranks)

@@ -20,6 +20,8 @@ HARDWARE = {
     "gpt-oss-style": (16, 80),
     "mixtral-8x7b": (32, 80),
     "deepseek-style": (512, 80),
+    "gpt-oss-20b": (16, 80),
+    "deepseek-v3": (512, 80),
 }
 
 
@@ -34,7 +36,7 @@ def sizes():
 
 
 def test_no_recipe_is_left_out():
-    assert {*recipes()} == {*HARDWARE, "base", "tiny"}
+    assert {*recipes()} == {*HARDWARE, "base", "finetune", "tiny"}
 
 
 @pytest.mark.parametrize(
@@ -43,25 +45,17 @@ def test_no_recipe_is_left_out():
         ("olmoe-1b-7b", "6.9", "1.3"),  # the README of allenai/OLMoE
         ("qwen3-30b-a3b", "30.5", "3.3"),  # its model card
         ("mixtral-8x7b", "46.7", "12.9"),  # Mistral's announcement
-        ("gpt-oss-style", "21", "3.6"),  # the README of openai/gpt-oss
+        ("gpt-oss-20b", "21", "3.6"),  # the README of openai/gpt-oss
+        ("deepseek-v3", "671", "37"),  # its paper
     ],
 )
 def test_published_billions(sizes, name, total, active):
     counts = sizes[name][0]
-    used = counts.active - (counts.embedding if name == "gpt-oss-style" else 0)  # as OpenAI counts
+    used = counts.active - (counts.embedding if name == "gpt-oss-20b" else 0)  # as OpenAI counts
     for count, published in ((counts.total, total), (used, active)):
         scale = 10 ** len(published.partition(".")[2])
         digits = count / 1e9 * scale
         assert round(float(published) * scale) in (round(digits), math.floor(digits))  # Qwen cuts
-
-
-def test_deepseek_style_differs_from_the_published_671_billion_by_its_attention_alone(sizes):
-    hidden, heads = 7168, 128
-    grouped = hidden * 128 * (2 * heads + 2 * 8)
-    queries = hidden * 1536 + 1536 * heads * (128 + 64)
-    keys_and_values = hidden * (512 + 64) + 512 * heads * (128 + 128)
-    latent = queries + keys_and_values + heads * 128 * hidden
-    assert round((sizes["deepseek-style"][0].total - 61 * (grouped - latent)) / 1e9) == 671
 
 
 @pytest.mark.parametrize("name", HARDWARE)
@@ -82,7 +76,8 @@ def scaled_down(name):
         "num_layers": 3 if "moe_layer_freq" in model else 2,
         "hidden_size": 128,
         "num_attention_heads": 4,
-        "num_query_groups": 2,
+        "num_query_groups": 4 if "v_head_dim" in model else 2,
+        "v_head_dim": 16,
         "kv_channels": 16,
         "ffn_hidden_size": 128,
         "num_moe_experts": 16,
@@ -120,7 +115,7 @@ def train_recipe_here(name, *overrides):
 
 
 # The everyday run trains those that do what no other test does.
-UNUSUAL = ("small", "gpt-oss-style", "deepseek-style")
+UNUSUAL = ("small", "gpt-oss-20b", "deepseek-v3")
 
 
 @pytest.mark.parametrize("name", [n if n in UNUSUAL else exhaustive(n) for n in HARDWARE])
@@ -128,7 +123,7 @@ def test_two_steps_scaled_down(tmp_path, name):
     overrides = scaled_down(name)
     ranks = 2 ** sum("_parallel_size" in override for override in overrides)
     fp8 = on_ranks(ranks, train_recipe_here, name, *overrides, f"training.output_dir={tmp_path}")
-    assert fp8 == [{"blockwise" if name == "deepseek-style" else None}] * ranks
+    assert fp8 == [{"blockwise" if name.startswith("deepseek") else None}] * ranks
     first, second = read_metrics(tmp_path)
     assert first["loss"] == pytest.approx(math.log(256), abs=0.2)
     assert second["loss"] < first["loss"]
