@@ -31,6 +31,8 @@ def _replacement(dispatcher: Any, fuses_gather: bool) -> type | None:
         return None
     if config.overlap_moe_expert_parallel_comm and not megatron_at_least("0.20.1"):
         return None  # the schedule frees the dispatched tokens, which the experts would keep
+    if config.moe_apply_probs_on_input and config.moe_router_topk > 1:
+        return None  # each of a token's rows is scaled apart
     if dispatcher.ep_size == dispatcher.tp_size == 1:
         return _ON_ONE_RANK.get(kind)
     if kind is stock.MoEAlltoAllTokenDispatcher and dispatcher.num_local_experts > 1:

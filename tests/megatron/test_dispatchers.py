@@ -82,6 +82,17 @@ def test_one_option_turns_it_off():
     assert on_ranks(1, follow_stock, {"fused_routing": False}, {}) == [BOTH]
 
 
+def scale_the_input():
+    """Megatron's own experts take only a top-k of 1."""
+    settings = {"moe_apply_probs_on_input": True, "moe_router_topk": 2}
+    wanted, _ = curve_and_copies({"fused_routing": False}, settings)
+    assert_same_curve(curve_and_copies({}, settings)[0], wanted)
+
+
+def test_probabilities_on_the_input_of_several_experts():
+    on_ranks(1, scale_the_input)
+
+
 def overlap_1f1b(settings):
     """Megatron allows it only in 16 bits, where its own experts round differently from ours."""
     settings = settings | {"bf16": True, "params_dtype": torch.bfloat16}

@@ -35,6 +35,7 @@ def native_module(source, cublas):
     native.quantize, native.split_quantize = te_quantised.quantize, te_quantised.split_quantize
     native.generic_gemm = _dense_gemm
     native.rmsnorm_fwd, native.rmsnorm_bwd = _rms_norm, _rms_norm_backward
+    native.convert_thd_to_bshd, native.convert_bshd_to_thd = _padded, _packed
     native.get_cudnn_version = lambda: 91000
     native.__all__ = [
         "get_cudnn_version",
@@ -56,6 +57,16 @@ def native_module(source, cublas):
     ):
         _add_activation(native, forward, backward, function)
     return native
+
+
+def _padded(rows, bounds, sequences, length):
+    padded = rows.new_zeros(sequences, length, *rows.shape[1:])
+    padded[torch.arange(length) < bounds.diff()[:, None]] = rows
+    return padded
+
+
+def _packed(padded, bounds, _):
+    return padded[torch.arange(padded.shape[1]) < bounds.diff()[:, None]]
 
 
 def _offsets(counts, stride):

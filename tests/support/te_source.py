@@ -129,6 +129,10 @@ def run_tes_own_layers():
     mxfp8_tensor_storage._FromMXFP8Func.forward = staticmethod(
         lambda _, tensor, dtype: te_microscaled.values(tensor).to(dtype)
     )
+    move = torch.Tensor.to
+    torch.Tensor.to = lambda *arguments, **options: move(
+        *arguments, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})
+    )
     Autotuner._bench = lambda *_, **__: [0.0]  # timing needs a driver; any of the configs is right
 
 

@@ -79,6 +79,8 @@ def repair_latent_attention(spec: TransformerBlockSubmodules) -> None:
     """0.16 to 0.21: the local spec's cannot be built, and would save its norms under other keys."""
     if not isinstance(multi_latent_attention.TELinear, type):  # 0.16 takes its mock for TE
         multi_latent_attention.HAVE_TE = False
+    if getattr(multi_latent_attention, "QuantizedTensor", type) is None:  # 0.21 tests for it
+        multi_latent_attention.QuantizedTensor = ()
     for layer in spec.layer_specs:
         layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention
         layer.submodules.sharded_state_dict_keys_map |= {

@@ -27,7 +27,7 @@ class Yarn:
 class Latent:
     """Fields of `MLATransformerConfig`."""
 
-    q_lora_rank: Size | None = 512
+    q_lora_rank: Size = 512  # not None, for which Megatron's releases build different models
     kv_lora_rank: Size = 512
     qk_head_dim: Size = 128
     qk_pos_emb_head_dim: Annotated[Size, Field(multiple_of=2)] = 64

@@ -23,8 +23,7 @@ def _attention(model: TransformerConfig, layer_number: int, length: int) -> floa
     if model.multi_latent_attention:
         heads, turned = model.num_attention_heads, model.qk_pos_emb_head_dim
         queries, values = heads * (model.qk_head_dim + turned), heads * model.v_head_dim
-        rank, scored = model.q_lora_rank, queries + values
-        products = (model.hidden_size + queries) * rank if rank else model.hidden_size * queries
+        products, scored = (model.hidden_size + queries) * model.q_lora_rank, queries + values
         products += model.hidden_size * (model.kv_lora_rank + turned + values)
         products += model.kv_lora_rank * (heads * model.qk_head_dim + values)
     reach = length

@@ -74,7 +74,7 @@ def _layer_bytes(
     if model.multi_latent_attention:
         wider = model.qk_head_dim + model.qk_pos_emb_head_dim - model.v_head_dim
         elements += 2 * model.num_attention_heads * wider  # Q and K
-        elements += 2 * ((model.q_lora_rank or 0) + model.kv_lora_rank)  # around their norms
+        elements += 2 * (model.q_lora_rank + model.kv_lora_rank)  # around their norms
     else:
         elements += queries + keys  # V is a view, and so keeps Q and K as they were before RoPE
     in_fp32 = 0

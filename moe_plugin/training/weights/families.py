@@ -111,7 +111,6 @@ def _deepseek_config(model: Model) -> Json:
         "n_group": model["moe_router_num_groups"] or 1,
         "topk_group": model["moe_router_group_topk"] or 1,
         "norm_topk_prob": model["moe_router_topk"] > 1,  # as Megatron decides
-        "q_lora_rank": model["q_lora_rank"],
         "num_nextn_predict_layers": 0,
     }
 
@@ -205,6 +204,7 @@ def model_of(family: Family, config: Json, where: str) -> Model:
     found += [("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)]
     if "n_group" in back:
         found += [("norm_topk_prob", config["norm_topk_prob"], back["norm_topk_prob"])]
+        found += [("q_lora_rank", config["q_lora_rank"], config["q_lora_rank"] or "a rank")]
         if back["n_group"] == 1:
             found += [("topk_group", config["topk_group"], config["n_group"])]
     for key, value, needed in found:
@@ -240,7 +240,7 @@ def config_of(model: Model) -> tuple[Family, Json]:
 
 
 # Of keys that a model may not decide. Any of these is then a misfit, or idle.
-_DEFAULTS = {"decoder_sparse_step": 1, "swiglu_limit": 7.0, "kv_lora_rank": 512}
+_DEFAULTS = {"decoder_sparse_step": 1, "swiglu_limit": 7.0}
 
 
 def _to_model(family: Family, config: Json) -> Model:

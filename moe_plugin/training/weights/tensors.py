@@ -98,6 +98,9 @@ _TABLES = {
     ),
     "deepseek_v3": (
         {
+            "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
+            "self_attention.q_layernorm": "self_attn.q_a_layernorm",
+            "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
             "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
             "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
             "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
@@ -111,12 +114,6 @@ _TABLES = {
         },
     ),
 }
-_WHOLE_QUERIES = {"self_attention.linear_q_proj": "self_attn.q_proj"}
-_LATENT_QUERIES = {
-    "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
-    "self_attention.q_layernorm": "self_attn.q_a_layernorm",
-    "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
-}
 
 
 def rules(family: str, model: Model, stacked: bool = False) -> dict[Address, Rule]:
@@ -129,8 +126,6 @@ def rules(family: str, model: Model, stacked: bool = False) -> dict[Address, Rul
         outer["output_layer.weight"] = "lm_head.weight"
     found = {Address(ours): Rule((theirs,)) for ours, theirs in outer.items()}
     always, sparse = _TABLES[family]
-    if model["multi_latent_attention"]:
-        always = always | (_LATENT_QUERIES if model["q_lora_rank"] else _WHOLE_QUERIES)
     if stacked and family != "gpt_oss":
         sparse = {k: v for k, v in (sparse | _SPARSE).items() if k not in (_FC1, _FC2)} | _STACKED
     for layer, has_experts in enumerate(model["moe_layer_freq"]):

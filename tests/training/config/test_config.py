@@ -227,7 +227,7 @@ def test_a_path_is_text_as_typed_wherever_it_is_typed(tmp_path, monkeypatch, tex
         load_config(TINY, [f"{key}={text}" for key in keys]),
         load_config(TINY, [f"{key}=${{oc.env:UNSET,{text}}}" for key in keys]),
     ):
-        found = config.training.output_dir, config.training.load, *astuple(config.data)[1:]
+        found = config.training.output_dir, config.training.load, *astuple(config.data)[1:3]
         assert found == (text,) * 4
     assert load_config(TINY, [f"data.blend=[3, {text}]"]).data.blend == ["3", text]
 

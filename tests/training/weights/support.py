@@ -47,9 +47,9 @@ def start_here(run, source, *overrides, **options):
     return [[{k: v.tolist() for k, v in batch.items()} for batch in step] for step in seen]
 
 
-def start(ranks, run, source, *overrides, **options):
+def start(ranks, run, source, *overrides, train=start_here):
     """Returns each step's loss and gradient norm, its tokens and its labels."""
-    seen = on_ranks(ranks, start_here, run, source, *overrides, **options)
+    seen = on_ranks(ranks, train, run, source, *overrides)
     return [
         (
             line,

@@ -79,7 +79,7 @@ PLAIN = {"rope_type": "default", "rope_theta": 50.0}
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 4}),
         ("mixtral", {"sliding_window": 3, "head_dim": 4}),
         ("gpt_oss", {"rope_parameters": PLAIN, "swiglu_limit": 0.5}),
-        ("deepseek_v3", {"q_lora_rank": None, "rope_parameters": PLAIN, "n_shared_experts": 2}),
+        ("deepseek_v3", {"rope_parameters": PLAIN, "n_shared_experts": 2}),
         ("deepseek_v3", {"n_group": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 3}),
     ],
     ids=str,

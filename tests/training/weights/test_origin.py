@@ -172,6 +172,7 @@ def test_keys_that_agree_and_habits_may_be_set():
         ("qwen3_moe", {"attention_bias": True}, "attention_bias=True"),
         ("qwen3_moe", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type='linear'"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave=False"),
+        ("deepseek_v3", {"q_lora_rank": None}, "q_lora_rank=None"),
         ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob=False"),
         ("deepseek_v3", {"num_experts_per_tok": 3}, "topk_group=1"),
     ],
