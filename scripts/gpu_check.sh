@@ -15,12 +15,13 @@ EOF
 
 # The most telling first. A part ends at its own limit, or when the seconds for them all are spent.
 ALL_SECONDS=470
-ALL_PARTS=(bench-layer test-routed bench-gather {test,bench}-fp8 self-check train bench-launches {bench,test}-cuda)
-ALL_PARTS+=({test,bench}-triton sanitize-cuda test-te {test,bench}-torch)
+ALL_PARTS=(test-routed bench-layer {test,bench}-fp8 bench-fp8-layer self-check train bench-gather)
+ALL_PARTS+=(test-outside bench-launches {bench,test}-cuda {test,bench}-triton sanitize-cuda test-te)
+ALL_PARTS+=({test,bench}-torch)
 declare -A LIMITS=(
-  [bench-layer]=80 [test-fp8]=90 [bench-fp8]=60 [self-check]=60 [train]=90 [bench-launches]=30
-  [test-routed]=60 [bench-gather]=40 [bench-cuda]=70 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
-  [sanitize-cuda]=80 [test-te]=35 [test-torch]=25 [bench-torch]=20
+  [bench-layer]=80 [test-fp8]=90 [bench-fp8]=90 [self-check]=60 [train]=90 [bench-launches]=30
+  [test-routed]=60 [bench-gather]=40 [bench-cuda]=100 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
+  [sanitize-cuda]=80 [test-te]=35 [bench-fp8-layer]=40 [test-outside]=50 [test-torch]=25 [bench-torch]=20
 )
 LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_real_sizes}.py tests/layer/test_graphs.py)
 SANITIZED='ragged_edges and per_expert or test_counts or cannot_check or test_main_grad and add'
@@ -68,7 +69,7 @@ fi
 why_skipped() {
   local gate='from tests.support.te_layers import reasons_against as r; print(*r()[:1], end="")'
   [[ $1 != test-te ]] || "$PYTHON" -c "$gate" 2>/dev/null
-  [[ $rehearse || $1 != bench-fp8 || $fp8_runs == True ]] || echo "triton has no FP8 kernels for this GPU"
+  [[ $rehearse || $1 != bench-fp8* || $fp8_runs == True ]] || echo "triton has no FP8 kernels for this GPU"
   [[ $rehearse || $1 != *-cuda ]] && return
   [[ $cuda_runs == True ]] || { echo "the cuda backend has no kernels for this GPU"; return; }
   [[ $1 != sanitize-* ]] || command -v compute-sanitizer >/dev/null || echo "no compute-sanitizer"
@@ -96,11 +97,14 @@ run_part() {
     bench-gather) wrapper=(env MOE_PLUGIN_FUSED_GATHER=1)
       bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto --peer ;;
     test-routed) pytest_of "test${sliver:+_an_index}" tests/backends/test_routing.py ;;
-    bench-fp8) bench_of "$1" "deepseek-v3 $(echo 2048x768x16x{4096,32768,131072})" \
-      --fp8 blockwise --backend auto --peer ;;
+    bench-fp8) bench_of "$1" "deepseek-v3 qwen3-30b $(echo 2048x768x16x{4096,32768})" \
+      --fp8 blockwise --backend auto --peer deepgemm ;;
+    bench-fp8-layer) bench_of "$1" deepseek-v3 --mode layer --fp8 blockwise --backend auto --peer ;;
+    test-outside) pytest_of "${sliver:+torch and }each_backends_kernels or on_the_gpus" \
+      tests/{functional,test_transformers.py} ;;
     bench-launches) bench_of "$1" 'qwen3-30b-ep16 small-batch' --backend triton \
       --peer triton_dispatch "${stubbed[@]}" ;;
-    bench-cuda) bench_of "$1" 'fine-grained deepseek-v3 gpt-oss qwen3-235b qwen3-30b-ep16' \
+    bench-cuda) bench_of "$1" 'fine-grained deepseek-v3 gpt-oss qwen3-235b qwen3-30b-ep16 qwen3-30b mixtral' \
       --backend cuda "${ceilings[@]}" "${stubbed[@]}" ;;
     bench-*) bench_of "$1" 'fine-grained gpt-oss' --backend "$name" --peer loop grouped_mm ;;
     self-check) pytest_of "this_gpu_passes${sliver:+ or a_pass_is_cached}" \

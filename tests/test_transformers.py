@@ -18,6 +18,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import moe_plugin.transformers
+from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.errors import SettingError
 from tests.support import exhaustive
@@ -78,6 +79,20 @@ def test_a_gpu_gets_gpt_osses_weights_contiguous_and_equal():
     for alternates in (False, True):
         assert (on_gpu := reorder(alternates, True, any_strides=False)).is_contiguous()
         assert torch.equal(on_gpu, reorder(alternates, True, any_strides=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_the_gpus_kernels(family):
+    outcomes = []
+    for model in pair(family):
+        with mock.patch.object(
+            SixGemms, "forward", autospec=True, side_effect=SixGemms.forward
+        ) as ran:
+            model.cuda()(TEXT.cuda(), labels=TEXT.cuda()).loss.backward()
+        outcomes.append([parameter.grad for parameter in model.parameters()])
+    assert ran.call_args.args[0].name == "triton"  # which alone has fp32
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
 
 
 def test_autocast():

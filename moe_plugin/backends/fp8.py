@@ -44,15 +44,15 @@ class GroupedTensor(NamedTuple):
     offsets: Tensor  # expert e has the row tiles from offsets[e] to offsets[e + 1]
     rowwise: Blocks | None  # for a forward or a dgrad: 128 columns of a row share a scale
     columnwise: Blocks | None  # for a wgrad: each block transposed, and quantised anew
-    original: Tensor | None  # for the gradients that a bias brings, which are not quantised
+    original: Any  # rows, `Gathered` or None. For the bias's gradients, which are not quantised
 
     def for_wgrad(self, bias: bool) -> "GroupedTensor":
         """A view of what a wgrad reads, so that the rest can be freed."""
         return self._replace(rowwise=None, original=self.original if bias else None)
 
     def buffers(self) -> list[Tensor]:
-        found = (self.offsets, *(self.rowwise or ()), *(self.columnwise or ()), self.original)
-        return [buffer for buffer in found if buffer is not None]
+        blocks = (*(self.rowwise or ()), *(self.columnwise or ()))
+        return [self.offsets, *blocks, *buffers_of(self.original)]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "GroupedTensor":
         rowwise, columnwise = (

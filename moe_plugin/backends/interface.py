@@ -173,7 +173,7 @@ def tokens_and_source(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
 
 
 class Mover(Protocol):
-    fuses_gather: bool  # whether the GEMMs take `Gathered` rows as they are
+    fuses_gather: bool  # whether `Gathered` rows are read where they lie
 
     def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
         """Copy each token to its rows. Surplus rows are unspecified."""
@@ -202,8 +202,8 @@ class Kernels(Mover, Protocol[G, R]):
     def group(self, counts: Tensor, num_rows: int) -> G:
         """Divide the rows by `counts` (on any device), clamped so as to stay within the rows."""
 
-    def operand(self, groups: G, rows: Tensor, gradient: bool, wgrad: bool) -> R:
-        """x or dy as the GEMMs take it. `wgrad` says whether a wgrad will be among them."""
+    def operand(self, groups: G, rows: Tensor, gradient: bool, wgrad: bool, rowwise: bool) -> R:
+        """x or dy as the GEMMs take it: a `wgrad`, and those that read it `rowwise`."""
 
     def fc1_forward(self, groups: G, x: R, probs: Tensor, fc1: Projection) -> tuple[Tensor, R]:
         """Return h and a."""
@@ -237,5 +237,5 @@ class Kernels(Mover, Protocol[G, R]):
 class Unquantised:
     """For `Kernels` whose GEMMs take rows as they are."""
 
-    def operand(self, groups: Groups, rows: Any, gradient: bool, wgrad: bool) -> Any:
+    def operand(self, groups: Groups, rows: Any, *_: bool) -> Any:
         return rows

@@ -24,6 +24,7 @@ class Memo(NamedTuple):
     weights: Weights
     wanted: Wanted
     groups: Groups
+    keeps_tokens: bool  # in place of x
 
 
 class Wgrad(NamedTuple):
@@ -47,7 +48,7 @@ class Wgrad(NamedTuple):
             return
         x = self.x
         if isinstance(x, Gathered):
-            x = self.engine.operand(self.groups, x, gradient=False, wgrad=True)
+            x = self.engine.operand(self.groups, x, gradient=False, wgrad=True, rowwise=False)
         if block is None:
             kernels.wgrad(self.groups, self.dh, x, None, *into[0])
         else:
@@ -68,12 +69,16 @@ class SixGemms:
     ) -> tuple[Tensor, Sequence[Tensor], Memo]:
         kernels, keeps_x = self.kernels, wanted.backward and wanted.fc1
         groups = kernels.group(counts, x.shape[0])
-        is_gathered = isinstance(x, Gathered)
-        rows = self.operand(groups, x, gradient=False, wgrad=keeps_x and not is_gathered)
-        h, a = kernels.fc1_forward(groups, rows, probs, self._prepared_fc1(weights.fc1))
-        y = kernels.fc2_forward(groups, a, probs, weights.fc2.prepared(h.dtype))
-        kept = buffers_of(for_wgrad(x if is_gathered else rows, bias=False)) if keeps_x else ()
-        return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
+        # With one slot a token, the quantised rows are smaller than the tokens.
+        keeps_tokens = isinstance(x, Gathered) and not (
+            self.problem.fp8 and x.shape[0] <= len(x.tokens)
+        )
+        rows = self.operand(groups, x, gradient=False, wgrad=keeps_x and not keeps_tokens)
+        fc1, fc2 = weights
+        h, a = kernels.fc1_forward(groups, rows, probs, self.weights_for("fc1_forward", fc1))
+        y = kernels.fc2_forward(groups, a, probs, self.weights_for("fc2_forward", fc2))
+        kept = buffers_of(for_wgrad(x if keeps_tokens else rows, bias=False)) if keeps_x else ()
+        return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups, keeps_tokens)
 
     def restore(
         self, x: Any, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted, h: Tensor
@@ -81,24 +86,27 @@ class SixGemms:
         """What `forward` returned for backward, for a caller that has kept only h."""
         groups = self.kernels.group(counts, x.shape[0])
         if wanted.fc1 and isinstance(x, Tensor):
-            x = self.operand(groups, x, gradient=False, wgrad=True)
+            x = self.operand(groups, x, gradient=False, wgrad=True, rowwise=False)
         kept = buffers_of(for_wgrad(x, bias=False)) if wanted.fc1 else ()
-        return (groups.counts, probs, h, *kept), Memo(weights, wanted, groups)
+        memo = Memo(weights, wanted, groups, isinstance(x, Gathered))
+        return (groups.counts, probs, h, *kept), memo
 
     def backward(
         self, memo: Memo, dy: Tensor | Gathered, saved: Sequence[Tensor], into: Destinations | None
     ) -> tuple[Tensor | None, Tensor, Wgrad | None]:
-        kernels, ((fc1, fc2), wanted, groups) = self.kernels, memo
+        kernels, ((fc1, fc2), wanted, groups, keeps_tokens) = self.kernels, memo
         counts, probs, h, *kept = saved
         if counts is not groups.counts:
             groups = kernels.group(counts, h.shape[0])
         rows = self.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
-        dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, fc2.prepared(h.dtype))
-        dx = kernels.fc1_dgrad(groups, dh, self._prepared_fc1(fc1)) if wanted.dx else None
+        dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, self.weights_for("fc2_dgrad", fc2))
+        dx = (
+            kernels.fc1_dgrad(groups, dh, self.weights_for("fc1_dgrad", fc1)) if wanted.dx else None
+        )
 
         x: Any = None
         if kept:
-            x = Gathered(kept[0], RowMap(*kept[1:])) if isinstance(dy, Gathered) else kept_x(kept)
+            x = Gathered(kept[0], RowMap(*kept[1:])) if keeps_tokens else kept_x(kept)
         for_fc2 = for_wgrad(rows, fc2.bias is not None), for_wgrad(a, bias=False)
         wgrad = Wgrad(
             *(self, groups, probs.detach()),
@@ -110,16 +118,20 @@ class SixGemms:
         wgrad.run(into)
         return dx, dp, None
 
-    def operand(self, groups: Groups, rows: Any, gradient: bool, wgrad: bool) -> Any:
+    def operand(
+        self, groups: Groups, rows: Any, gradient: bool, wgrad: bool, rowwise: bool = True
+    ) -> Any:
         if isinstance(rows, Gathered) and not self.kernels.fuses_gather:
             rows = self.kernels.gather(*rows)
-        return self.kernels.operand(groups, rows, gradient, wgrad)
+        return self.kernels.operand(groups, rows, gradient, wgrad, rowwise)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
 
-    def _prepared_fc1(self, fc1: Projection) -> Projection:
-        return interleaving.for_kernels(fc1.prepared(self.problem.dtype), self.problem.interleave)
+    def weights_for(self, gemm: str, projection: Projection) -> Projection:
+        prepared = projection.prepared(self.problem.dtype)
+        block = self.problem.interleave if gemm.startswith("fc1") else None
+        return interleaving.for_kernels(prepared, block)
 
 
 def kept_x(buffers: Sequence[Tensor]) -> Rows:

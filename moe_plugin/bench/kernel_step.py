@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.interface import Kernels
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.weight_cache import Cached, WeightCache
 from moe_plugin.bench.timing import Mark
 from moe_plugin.bench.workload import Workload
 
@@ -31,17 +32,19 @@ def kernel_step(
     mark: Mark,
     only: Collection[str] = GEMMS,
     given: dict[str, Tensor] | None = None,
+    cache: WeightCache | None = None,
 ) -> dict[str, Tensor]:
     """Return what the GEMMs wrote, by name. To run `only` some, pass a whole step's as `given`."""
     laps: Any = _Laps(kernels, mark, only, given or {})
     engine = SixGemms("", work.problem, laps)
+    engine = engine if cache is None else Cached(engine, cache)
     _, saved, memo = engine.forward(work.x, work.probs, counts, work.weights, Wanted())
     engine.backward(memo, work.dy, saved, work.destinations)
     return laps.written
 
 
 class _Laps:
-    """Wraps kernels. In FP8, x and dy are quantised in the lap of the first GEMM to read them."""
+    """Wraps kernels. In FP8, quantising x and dy is a lap of its own."""
 
     counts_on_device = True
 
@@ -49,7 +52,6 @@ class _Laps:
         self, kernels: Kernels, mark: Mark, only: Collection[str], given: dict[str, Tensor]
     ) -> None:
         self._kernels, self._mark, self._only, self._given = kernels, mark, only, given
-        self.operand = kernels.operand
         self.written: dict[str, Tensor] = {}
 
     def group(self, *arguments: Any) -> Any:
@@ -57,7 +59,15 @@ class _Laps:
         self._mark("plan")
         return groups
 
+    def operand(self, groups: Any, rows: Tensor, *arguments: bool) -> Any:
+        operand = self._kernels.operand(groups, rows, *arguments)
+        if operand is not rows:
+            self._mark("quantise")
+        return operand
+
     def __getattr__(self, gemm: str) -> Any:
+        if gemm not in _WRITES:
+            return getattr(self._kernels, gemm)
         return functools.partial(self._row_gemm, gemm)
 
     def _row_gemm(self, gemm: str, *arguments: Any) -> Any:

@@ -47,11 +47,13 @@ def shape_report(title: str, results: Sequence[Result]) -> str:
     lines = _aligned(rows)
 
     if by_kernel := [result for result in timed if result.kernel_ms]:
-        laps = ("plan", *GEMMS)
+        laps = [n for n in ("plan", "quantise", *GEMMS) if any(n in r.kernel_ms for r in timed)]
         rows = [
-            [r.contestant, r.counts, *(_figure(r.kernel_ms[n]) for n in laps)] for r in by_kernel
+            [r.contestant, r.counts, *(_figure(r.kernel_ms.get(n, 0)) for n in laps)]
+            for r in by_kernel
         ]
         lines += _aligned([["ms by kernel", "", *laps], *rows])
+        lines += _against_deepgemm(by_kernel)
     lines += [_ratios(result, timed) for result in timed if result.speedup]
     lines += [f"{r.contestant}, {r.counts}: failed: {r.failure}" for r in results if r.failure]
     return "\n".join(["", *lines])
@@ -72,13 +74,13 @@ def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
     for name in shapes:
         times: dict[bool, list[float]] = {False: [], True: []}
         for r in results:
-            if r.shape == name and r.ours and r.counts == "balanced" and r.step_ms:
+            if r.shape == name and r.ours and r.counts != "skewed" and r.step_ms:
                 times[r.contestant.endswith(FP8_SUFFIX)].append(r.step_ms)
         if times[False] and times[True]:
             gains[name] = min(times[False]) / min(times[True])
     rows_each = {name: shapes[name].rows // shapes[name].num_experts for name in gains}
     table = [[name, "", str(rows_each[name]), f"{gain:.2f}x"] for name, gain in gains.items()]
-    lines = _aligned([["FP8, quantisation included", "", "rows an expert", "speed"], *table])
+    lines = _aligned([["FP8, with cached weights", "", "rows an expert", "speed"], *table])
 
     series = defaultdict(list)  # shapes that differ only in their rows
     for name in sorted(gains, key=rows_each.__getitem__, reverse=True):
@@ -90,6 +92,17 @@ def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
             sizes = f"{shape.hidden_size}x{shape.ffn_hidden_size}x{shape.num_experts}"
             lines.append(f"At {sizes}, FP8 breaks even {where}.")
     return "\n".join(["", *lines])
+
+
+def _against_deepgemm(results: Sequence[Result]) -> list[str]:
+    return [
+        f"speed of {ours.contestant}'s GEMMs against deepgemm's: "
+        + ", ".join(f"{peer.kernel_ms[name] / ours.kernel_ms[name]:.2f}x {name}" for name in GEMMS)
+        for peer, ours in itertools.product(results, results)
+        if peer.contestant == "deepgemm"
+        and ours.contestant.endswith(FP8_SUFFIX)
+        and ours.counts == peer.counts
+    ]
 
 
 def _ratios(result: Result, others: Sequence[Result]) -> str:

@@ -94,13 +94,14 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
         on_gpu = torch.cuda.is_available()
         names = options.shape or [name for name in SHAPES if (name != "tiny") == on_gpu]
         if options.fp8 and on_gpu and not options.shape:
-            names = [*BREAK_EVEN_SHAPES, "deepseek-v3"]
+            names = [*BREAK_EVEN_SHAPES, "deepseek-v3", "qwen3-30b"]
         shapes = {name: shape_named(name) for name in names}
     fp8 = options.fp8 or fp8
-    if fp8 and (fp8 not in BLOCKWISE or options.mode != "experts" or options.tune is not None):
+    has_fp8 = options.mode in ("experts", "layer") and options.tune is None
+    if fp8 and not (fp8 in BLOCKWISE and has_fp8):
         raise SettingError(
-            f"fp8={fp8} cannot be measured so: only blockwise FP8 is, in --mode experts and "
-            "without --tune. Change those, or leave FP8 out."
+            f"fp8={fp8} cannot be measured so: only blockwise FP8 is, in --mode experts or "
+            "layer and without --tune. Change those, or leave FP8 out."
         )
     dtype = getattr(torch, options.dtype) if options.dtype else dtype
     backends, peers = (

@@ -15,6 +15,7 @@ from moe_plugin.backends.engine import Destinations, Wanted, require_capturable
 from moe_plugin.backends.fp8 import Rows, buffers_of
 from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.six_gemms import SixGemms, Wgrad, kept_x
+from moe_plugin.backends.weight_cache import Pinned, WeightCache
 from moe_plugin.errors import SettingError
 from moe_plugin.functional import wanted_for
 from moe_plugin.functional.gradients import Gradients, Route, place_of_gradient
@@ -52,6 +53,9 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
         x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
     if not len(x):
         raise ValueError("The sample x has 0 rows; give it as many as any call will have.")
+    if engine.problem.fp8:
+        twin._weight_cache = WeightCache()
+        engine = Pinned(engine, twin._weight_cache)
     twin._graphs = _Graphs(engine, x, probs, weights, layer.need_backward_dw())
     return twin
 
@@ -127,6 +131,10 @@ class _Graphs:
     ) -> None:
         self.name, self.problem, self.release = eager.name, eager.problem, eager.release
         self.mover = eager.mover
+        self._refill: Callable = getattr(eager, "refill", lambda *_: None)
+        self._weights = weights
+        for stage in ("forward", "dgrad"):
+            self._refill(stage, *weights)
         self._fingerprint, self._capacity = _fingerprint(weights, x, probs), len(x)
         wanted = wanted_for(weights, dx=True)._replace(backward=True)
         self._gradients = Gradients(weights, [*map(Route.of, weights.flat())])
@@ -166,12 +174,14 @@ class _Graphs:
                 "The parameters, their main_grad or the inputs' dtypes have changed or moved since "
                 "make_graphed; call it again, after DDP and any .to()."
             )
+        self._refill("forward", *weights)
         y, h, kept = self._forward(len(x), counts, x, probs)
         return y, (self._clamped.clone(), probs, h, *buffers_of(kept)), None
 
     def backward(
         self, memo: None, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
     ) -> tuple[Tensor, Tensor, _ReplayedWgrad | None]:
+        self._refill("dgrad", *self._weights)
         counts, probs, h, *kept = saved
         rows = probs.detach(), dy, h, kept_x(kept) if kept else None
         if into is not None and not self._delay:

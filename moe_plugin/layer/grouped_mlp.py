@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from moe_plugin.backends import BACKEND_CHOICES, Needs
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.backends.interface import Activation, Weights
+from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
 from moe_plugin.functional import Call, Routing, grouped_mlp, routed_mlp
 from moe_plugin.functional.delay import Delay
@@ -51,6 +52,7 @@ class GroupedMLP(nn.Module):
     """
 
     _interleave: int | None = None
+    _weight_cache: WeightCache | None = None
     _replayed = False  # whether Megatron captures the layer around this one as a CUDA graph
 
     def __init__(
@@ -137,13 +139,15 @@ class GroupedMLP(nn.Module):
 
     def _run(self, x: Tensor, choices: Any, probs: Tensor) -> Tensor:
         weights = self._weights()
-        if are_temporary(weights):
+        if temporary := are_temporary(weights):
             y = through_ops(self._call(), x, choices, probs, weights, self._obstacle_to_tracing())
             if y is not None:
                 return y
         engine = self._engine_for(weights.flat()[0])
         if engine is not self._engine:
             self._engine = engine
+        if self._weight_cache is not None and not temporary:
+            engine = self._weight_cache.around(engine)
         queue = self._queue
         delay = None if queue is None else Delay(weights, queue.put, self._is_sharded())
         engine, rest = self._graphs or engine, (probs, weights, delay, self._replayed)
@@ -168,6 +172,21 @@ class GroupedMLP(nn.Module):
         if self._queue is not None:
             self._queue.discard()
 
+    def cache_fp8_weights(self) -> None:
+        """Quantise the weights once, and reuse them until any optimizer's next step.
+
+        Call it before each step's first micro-batch. It is your promise that until then nothing
+        writes to the weights through `.data` or a shared buffer, unless you call it again.
+        """
+        if self._fp8:
+            self._weight_cache = self._weight_cache or WeightCache()
+            self._weight_cache.start()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            self._end_caching()
+        return super().train(mode)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.discard_wgrads()
         super().zero_grad(set_to_none)
@@ -181,7 +200,9 @@ class GroupedMLP(nn.Module):
         return f"{self._description}, fp8={self._fp8!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_pickle_format": PICKLE_FORMAT, "_engine": None}
+        state = super().__getstate__() | {"_pickle_format": PICKLE_FORMAT, "_engine": None}
+        state.pop("_weight_cache", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (found := state.pop("_pickle_format", 1)) > PICKLE_FORMAT:
@@ -194,7 +215,16 @@ class GroupedMLP(nn.Module):
                 vars(state["_modules"][linear]).pop("_weight_shape", None)
         super().__setstate__(state)
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._end_caching()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _end_caching(self) -> None:
+        if self._weight_cache is not None:
+            self._weight_cache.end()
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._end_caching()
         if self._engine is not None:
             self._engine.release(unwrapped(self.linear_fc1).first_weight())
         return super()._apply(*args, **kwargs)

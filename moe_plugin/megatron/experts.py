@@ -88,6 +88,8 @@ class FusedExperts(GroupedMLP):
             glu_interleave_size=settings.interleave_size(config),
         )
 
+        if fp8 is None:
+            precision.point_out_blockwise(self._fp8)
         if layout == "stacked":
             explain_stacked_refits()
         if precision.quantises_parameters(config):
@@ -101,6 +103,22 @@ class FusedExperts(GroupedMLP):
         if fused_routing:  # last, when the layer's precision is settled
             changes_to_layer.append(self._take_over_routing)
         when_adopted(self, changes_to_layer)
+
+    @property
+    def is_first_microbatch(self) -> bool:
+        """Megatron's schedules set this at each step, on the modules that have it."""
+        return False
+
+    @is_first_microbatch.setter
+    def is_first_microbatch(self, is_first: bool) -> None:
+        if not (is_first and self._fp8):
+            return
+        # A graph replays with no word to the cache, and FSDP's point is not to hold whole weights.
+        # Outside training, no optimizer step would end the promise.
+        sharded = self._is_sharded() or is_under_megatron_fsdp(self.linear_fc1.first_weight())
+        unwanted = self.config.disable_parameter_transpose_cache or self._needs.captured or sharded
+        if self.training and not unwanted:
+            self.cache_fp8_weights()
 
     def reset_parameters(self) -> None:
         if self.config.perform_initialization:

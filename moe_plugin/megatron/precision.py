@@ -5,18 +5,23 @@ forward cannot differ from the first.
 """
 
 import functools
+import logging
 import os
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.backends.fp8 import BLOCKWISE, RECIPES
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import capability_of
 from moe_plugin.layer.grouped_mlp import GroupedMLP
+
+logger = logging.getLogger(__name__)
 
 _ANY_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
 
@@ -49,6 +54,20 @@ def _megatrons_recipe(config: TransformerConfig) -> str | None:
             "fp8=blockwise, or use Megatron's own experts."
         )
     return recipe
+
+
+@functools.cache
+def point_out_blockwise(recipe: str | None) -> None:
+    """Once, from the first rank, and only where it pays. The job's numerics are its own choice."""
+    if not (recipe or "").startswith("tensorwise") or not torch.cuda.is_available():
+        return
+    on_hopper = capability_of(torch.device(torch.cuda.current_device())) == (9, 0)
+    if on_hopper and torch.distributed.get_rank() == 0:
+        logger.warning(
+            "Under fp8_recipe=tensorwise the experts run unfused, on Transformer Engine. The "
+            "plugin's option fp8=blockwise (MOE_PLUGIN_OPTIONS, with_fused_experts or experts.fp8) "
+            "runs them on its fused kernels, with scales by block; other layers keep the recipe."
+        )
 
 
 def recipe_named(scaling: str, fp8_format: str | None) -> str | None:

@@ -13,6 +13,7 @@ from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training import ranks
 from moe_plugin.training.data.samples import Batch
@@ -29,11 +30,19 @@ def connect_schedule(
     """Give the schedules the callbacks that they take from the config."""
     if len(model) > 1 and not torch.cuda.is_available():
         _refuse_batched_sends(config)
+    for chunk in model if not config.fp8 else ():  # with it, the schedules do this themselves
+        experts = [module for module in chunk.modules() if isinstance(module, FusedExperts)]
+        chunk.set_is_first_microbatch = functools.partial(_begin_step, experts)
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
     if model[0].ddp_config.overlap_grad_reduce:
         no_sync = [chunk.no_sync for chunk in model]
         config.no_sync_func = no_sync if len(model) > 1 else no_sync[0]
+
+
+def _begin_step(experts: list[FusedExperts]) -> None:
+    for each in experts:
+        each.is_first_microbatch = True
 
 
 def _refuse_batched_sends(config: TransformerConfig) -> None:

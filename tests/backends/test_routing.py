@@ -57,6 +57,7 @@ def by_hand(layer, routes):
     x = routes.tokens.detach()[order // top_k].requires_grad_()
     y = layer(x, flat[order].bincount(minlength=layer.num_experts), routes.weights.flatten()[order])
     y.backward(routes.dy[order // top_k])
+    layer.backward_dw()
 
     def summed(rows):
         slots = rows.new_zeros(len(flat), rows.shape[1]).index_copy(0, order, rows.detach())

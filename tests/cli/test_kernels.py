@@ -167,6 +167,16 @@ def test_fp8(shape, recipe):
             assert products == ({multiply} if report["name"] in GEMMS else set()), report
 
 
+@pytest.mark.exhaustive
+def test_fp8_through_the_row_map_compiles_without_spills():
+    reports = json.loads(kernels("--json", "--routed", "--shape", "gpt-oss", "--fp8", "blockwise"))
+    assert {"gather", "combine", "quantise_x"} & {r["name"] for r in reports} == {
+        "combine",
+        "quantise_x",
+    }
+    assert all((r["spill_bytes"], r["warnings"]) == (0, []) for r in reports), reports
+
+
 @pytest.mark.slow
 def test_no_fp32_kernel_uses_tensor_cores():
     _, *rows = kernels("--dtype", "float32", "--shape", "tiny", "--arch", "sm90a").splitlines()

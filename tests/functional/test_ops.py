@@ -1,5 +1,6 @@
 """The layer and `routed_experts` under torch.compile and selective activation checkpointing."""
 
+import copy
 import functools
 from unittest import mock
 
@@ -11,7 +12,6 @@ from moe_plugin import routed_experts
 from moe_plugin.backends.interface import whole_tensors
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional import ops
-from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
     expected,
@@ -72,17 +72,16 @@ def test_opcheck(layout, routed):
 
 
 @pytest.mark.parametrize(
-    ("backend_name", "options"),
+    "options",
     [
-        ("torch", {"layout": "per_expert", "clamp": 0.5, "linear_offset": 1.0}),
-        ("torch", {"fp8": "blockwise", "dtype": torch.bfloat16}),
-        exhaustive("triton", {"glu_interleave_size": 8}),
+        {"layout": "per_expert", "clamp": 0.5, "linear_offset": 1.0},
+        {"fp8": "blockwise", "dtype": torch.bfloat16, "glu_interleave_size": 8},
     ],
     ids=str,
 )
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_one_compilation_serves_any_counts_and_rows_with_eagers_bits(backend_name, options):
-    layer = make_layer(backend_name, **options)
+def test_one_compilation_serves_any_counts_and_rows_with_eagers_bits(options):
+    layer = make_layer("torch", **options)
     compiled = Compiled(layer, dynamic=True)
     for counts in ([5, 0, 9, 3], [1, 30, 0, 7]):
         eager, traced = (
@@ -92,6 +91,15 @@ def test_one_compilation_serves_any_counts_and_rows_with_eagers_bits(backend_nam
         torch.testing.assert_close(traced, eager, rtol=0, atol=0)
         routes = make_routes(layer, tokens=sum(counts))
         torch.testing.assert_close(routes.results(compiled), routes.results(layer), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_each_backends_kernels_under_the_compiler(backend):
+    layer = make_layer(backend, dtype=torch.bfloat16)
+    routes = make_routes(layer, tokens=9)
+    eager = copy.deepcopy(routes.results(layer))
+    torch.testing.assert_close(routes.results(Compiled(layer)), eager, rtol=0, atol=0)
+    assert layer.backend_name == backend
 
 
 @pytest.mark.slow

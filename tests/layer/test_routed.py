@@ -6,18 +6,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_plugin import GroupedMLP
-from tests.backends.test_routing import by_hand
 from tests.support.cases import assert_matches, give_main_grads, grads, main_grads, make_layer
 from tests.support.routes import check_routed, expected_routed, make_routes
-
-
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_fp8_gives_the_bits_of_sorted_rows_and_keeps_only_the_tokens(backend):
-    layer = make_layer(backend, 2, 128, 128, fp8="blockwise", dtype=torch.bfloat16)
-    routes = make_routes(layer, tokens=9, top_k=2)
-    actual, wanted = routes.results(layer), by_hand(layer, routes)
-    torch.testing.assert_close({name: actual[name] for name in wanted}, wanted, rtol=0, atol=0)
-    assert all(each.itemsize > 1 for each in routes.forward(layer).grad_fn.saved_tensors)
 
 
 def test_micro_batches_accumulate_with_recomputation_and_every_wgrad_at_the_end():

@@ -18,7 +18,7 @@ FOLDER = Path(__file__).with_name("on_te")
     [
         ("bridge interleaving routing", "not exhaustive", 13),
         ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive", 22),
-        ("trainer", "not exhaustive", 4),
+        ("blockwise_experts trainer", "not exhaustive", 6),
         exhaustive("cuda_graphs", "exhaustive", 2),
     ],
 )

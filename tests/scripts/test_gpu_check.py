@@ -55,7 +55,7 @@ def test_rehearsal(tmp_path):
     done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300")
     assert done.returncode == 0, done.stdout
     assert done.stdout.startswith("GPU: none (a rehearsal on the CPU)")
-    assert list(verdicts(tmp_path).values()) == ["passed"] * 13
+    assert list(verdicts(tmp_path).values()) == ["passed"] * 17
     assert re.search("test-te +skipped: .*(not installed|needs a GPU)", done.stdout)
     assert "auto-fp8" in (tmp_path / "results" / "bench-fp8.json").read_text()
     assert "triton_dispatch" in (tmp_path / "results" / "bench-launches.json").read_text()

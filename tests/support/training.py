@@ -21,6 +21,8 @@ TP = ("model.tensor_model_parallel_size=2", "model.sequence_parallel=true")
 DELAY = "experts.delay_wgrad=true"
 PER_EXPERT = "experts.layout=per_expert"
 OVERLAP = ("ddp.overlap_grad_reduce=true", "ddp.bucket_size=5000")
+LATENT = ("model.multi_latent_attention=true", "model.q_lora_rank=24", "model.kv_lora_rank=32")
+LATENT += ("model.qk_head_dim=12", "model.qk_pos_emb_head_dim=8", "model.v_head_dim=12")
 SHARDED = (*OVERLAP, "ddp.use_distributed_optimizer=true", "ddp.overlap_param_gather=true")
 
 

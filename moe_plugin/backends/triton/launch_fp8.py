@@ -1,42 +1,48 @@
-"""The kernel interface in blockwise FP8: 14 launches for a whole step, whatever E is."""
+"""The kernel interface in blockwise FP8: 14 launches a step, or 10 with cached weights."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK, Blocks, GroupedTensor, blocks_in, format_of
 from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Projection
+from moe_plugin.backends.interface import Destination, Gathered, Projection
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.bindings import Fp8Bindings
 from moe_plugin.backends.triton.kernel import pointers
-from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
+from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
 
 
 class TritonFp8Kernels(Launcher[Fp8Bindings]):
     bind = Fp8Bindings
 
     def operand(
-        self, groups: DeviceGroups, rows: Tensor, gradient: bool, wgrad: bool
+        self, groups: DeviceGroups, rows: Any, gradient: bool, wgrad: bool, rowwise: bool = True
     ) -> GroupedTensor:
-        rows, width = aligned(rows), rows.shape[1]
-        rowwise = self._empty(groups, width, gradient)
-        columnwise = self._empty(groups, width, gradient) if wgrad else None
+        (matrix, source), width = located(rows), rows.shape[1]
+        by_row = self._empty(groups, width, gradient) if rowwise else None
+        by_column = self._empty(groups, width, gradient) if wgrad else None
         if groups.num_rows:
             self.dispatch.launch(
                 self.bound.quantise_rows("quantise_dy" if gradient else "quantise_x", width),
                 groups.max_row_tiles * blocks_in(width),
-                (groups.row_tiles, rows, *_operands(rowwise), *_operands(columnwise)),
+                (groups.row_tiles, matrix, source, *_operands(by_row), *_operands(by_column)),
             )
-        return _grouped(groups, rowwise, columnwise, rows)
+        original = matrix if source is None else Gathered(matrix, rows.row_map)
+        return _grouped(groups, by_row, by_column, original)
 
-    def quantised_weights(self, projection: Projection, halves: int, transpose: bool) -> Blocks:
-        """Never cached: Megatron's optimizer leaves no sign that it has changed a weight."""
+    def quantised_weights(
+        self, projection: Projection, halves: int, transpose: bool, into: Blocks | None = None
+    ) -> Blocks:
+        if isinstance(projection.weight, Blocks):  # from a cache
+            return projection.weight
         slots, experts = weight_slots(projection), self.problem.num_experts
         out, in_ = slots.base.shape[-2] // halves, slots.base.shape[-1]
         grid = (experts * halves * blocks_in(out), 1, blocks_in(in_))
         if transpose:
             grid = (experts * blocks_in(in_), halves, blocks_in(out))
-        blocks = self._allocate(grid, torch.float8_e4m3fn, scales=1)
+        blocks = into or self._allocate(grid, torch.float8_e4m3fn, scales=1)
         kernel = self.bound.quantise_weights(halves, out, in_, transpose)
         args = (*pointers(slots), *_operands(blocks))
         self.dispatch.launch(kernel, blocks.scales.numel(), args)
@@ -111,11 +117,12 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
             bias is not None and bias.accumulate,
         )
         scale = None if bias_scale is None else aligned(bias_scale)
+        original = (None, None) if bias is None else located(grad_output.original)
         with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
                 gemm,
                 *(groups.largest_first, inputs.offsets, *_operands(left), *_operands(right)),
-                *(*gemm.matrices(dw), groups.offsets, grad_output.original, scale, *pointers(db)),
+                *(*gemm.matrices(dw), groups.offsets, *original, scale, *pointers(db)),
             )
 
     def _linear(
@@ -161,7 +168,7 @@ def _operands(
 
 
 def _grouped(
-    groups: DeviceGroups, rowwise: Blocks | None, columnwise: Blocks | None, original: Tensor | None
+    groups: DeviceGroups, rowwise: Blocks | None, columnwise: Blocks | None, original: Any
 ) -> GroupedTensor:
     assert groups.tile_offsets is not None
     return GroupedTensor(groups.tile_offsets, rowwise, columnwise, original)

@@ -46,7 +46,7 @@ class Launcher(Generic[B]):
         self.tiles = tiles
         self.num_sms = num_sms
         self.dispatch = dispatch
-        self.fuses_gather = fuses_gather() and not problem.fp8
+        self.fuses_gather = bool(problem.fp8) or fuses_gather()  # FP8 passes over its rows anyway
 
     @functools.cached_property
     def bound(self) -> B:

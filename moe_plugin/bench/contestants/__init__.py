@@ -9,7 +9,7 @@ import torch
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, engine_for, load_backend
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.interface import Problem
-from moe_plugin.bench.contestants import peers, rivals, stock
+from moe_plugin.bench.contestants import deepgemm, peers, rivals, stock
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.results import FP8_SUFFIX
@@ -21,7 +21,7 @@ _PLAIN = {
     "grouped_mm_compiled": peers.grouped_mm_compiled,
 }
 _UNDIRECTED = "triton_dispatch"  # our kernels, launched by Triton and not directly
-PEERS = (*_PLAIN, *stock.STOCK, *CEILINGS, _UNDIRECTED)
+PEERS = (*_PLAIN, *stock.STOCK, *CEILINGS, deepgemm.NAME, _UNDIRECTED)
 LAYER_PEERS = (*stock.STOCK, *rivals.RIVALS)
 
 
@@ -37,6 +37,7 @@ def installed_peers(among: Sequence[str]) -> list[str]:
     """Compiling for a CPU takes long and needs a C++ compiler, so there it must be asked for."""
     absent = [_UNDIRECTED, *(name for name in stock.STOCK if stock.missing(name))]
     absent += [name for name in rivals.RIVALS if rivals.missing(name)]
+    absent += [deepgemm.NAME] if deepgemm.missing() else []
     absent += [] if torch.cuda.is_available() else ["grouped_mm_compiled"]
     return [name for name in among if name not in absent]
 
@@ -52,6 +53,7 @@ def build_experts(name: str, work: Workload) -> Experts:
         work.shape, engine.name, work.dtype, torch.device("meta"), engine.problem.fp8
     )
     layer.linear_fc1, layer.linear_fc2 = work.layer.linear_fc1, work.layer.linear_fc2
+    layer.cache_fp8_weights()
     if name == _UNDIRECTED:
         vars(layer)["_engine_for"] = lambda _: engine
     return Experts(lambda x, counts, probs: layer(x, counts_for(engine, counts), probs))

@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
+from moe_plugin.bench.results import FP8_SUFFIX
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
@@ -54,8 +55,9 @@ def moe_layer(name: str, work: Workload) -> Any:
         num_experts=config.num_moe_experts,
         moe_grouped_gemm=config.moe_grouped_gemm,
     )
+    backend, fp8 = name.removesuffix(FP8_SUFFIX), work.fp8 if name.endswith(FP8_SUFFIX) else None
     if name not in STOCK:
-        spec = with_fused_experts(spec, name, layout="stacked")
+        spec = with_fused_experts(spec, backend, layout="stacked", fp8=fp8)
     layer = (
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     )
@@ -63,6 +65,8 @@ def moe_layer(name: str, work: Workload) -> Any:
     repairs.repair_stock_experts(layer)
     for local_name, parameter in layer.experts.named_parameters():
         work.lend(parameter, *stacked_place(local_name))
+    if fp8:
+        layer.experts.cache_fp8_weights()
     return layer
 
 

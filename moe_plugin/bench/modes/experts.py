@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.bench import contestants, footprint
+from moe_plugin.bench.contestants import deepgemm
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts, loop
 from moe_plugin.bench.kernel_step import kernel_step
@@ -23,6 +25,8 @@ from moe_plugin.bench.workload import (
     checked_error,
     poisoned_memory,
 )
+
+_BARE = (*CEILINGS, deepgemm.NAME)  # GEMMs with no autograd around them
 
 
 def race(task: Task) -> list[Result]:
@@ -69,8 +73,10 @@ def _heats(task: Task, work: Workload) -> list[tuple[Counts, list[str]]]:
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
     peers = contestants.installed_peers(contestants.PEERS) if task.peers is None else task.peers
     quantised = contestants.in_fp8(backends, work) if task.fp8 else []
-    grouped = [*backends, *quantised, *(name for name in peers if name not in CEILINGS)]
-    heats = [(work.balanced, grouped), (work.skewed, grouped)]
+    grouped = [*backends, *quantised, *(name for name in peers if name not in _BARE)]
+    races_deepgemm = deepgemm.NAME in peers and (task.fp8 or task.peers)
+    bare = [deepgemm.NAME] if races_deepgemm else []
+    heats = [(work.balanced, grouped + bare), (work.skewed, grouped)]
     if ceilings := [name for name in peers if name in CEILINGS]:
         all_in_first = torch.zeros_like(work.balanced.host)
         all_in_first[0] = task.shape.rows
@@ -97,6 +103,8 @@ class _Entry:
     def steps(self) -> dict[str, Step]:
         """The whole step, and what else it takes to tell the dgrads from the wgrads."""
         work, counts = self.work, self.counts
+        if self.name == deepgemm.NAME:
+            return {"step": deepgemm.step_of(work)}
         if self.name in CEILINGS:
             ceiling: Any = CEILINGS[self.name](work.problem.activation)
             return {"step": functools.partial(kernel_step, ceiling, work, counts.host)}
@@ -107,7 +115,14 @@ class _Entry:
         if self.result.ours:
             if isinstance(engine := contestants.engine_of(self.name, work), SixGemms):
                 placed = contestants.counts_for(engine, counts)
-                steps["kernels"] = functools.partial(kernel_step, engine.kernels, work, placed)
+                (cache := WeightCache()).start()
+                steps["kernels"] = functools.partial(
+                    kernel_step,
+                    engine.kernels,
+                    work,
+                    placed,
+                    cache=cache if engine.problem.fp8 else None,
+                )
         elif experts.leaves:
             steps["frozen"] = functools.partial(_frozen_step, experts, work, counts)
         return steps
@@ -120,12 +135,12 @@ class _Entry:
             outputs = steps["step"](unmarked)
         if self.name in CEILINGS:
             outputs = [outputs[name] for name in ("y", "dx", "dp")]
-        if self.name != "gemms":  # which computes no MLP
+        if self.name not in ("gemms", deepgemm.NAME):  # which compute no MLP
             outputs += work.main_grads.values()
             limit = FP8_TOLERANCE if self.name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
             result.relative_error = checked_error(outputs, reference, limit)
         del outputs
-        if self.name not in CEILINGS:
+        if self.name not in _BARE:
             result.peak_bytes = footprint.allocated(
                 lambda: steps["step"](unmarked), work.device
             ).peak
@@ -141,7 +156,7 @@ class _Entry:
         if frozen := self.timed.get("frozen"):
             result.dgrad_ms = frozen.lap_ms()["backward"]
             result.wgrad_ms = step.lap_ms()["backward"] - result.dgrad_ms
-        elif kernels := (step if self.name in CEILINGS else self.timed.get("kernels")):
+        elif kernels := (step if self.name in _BARE else self.timed.get("kernels")):
             laps = result.kernel_ms = kernels.lap_ms()
             result.forward_ms = result.forward_ms or laps["fc1_forward"] + laps["fc2_forward"]
             result.dgrad_ms = laps["fc2_dgrad"] + laps["fc1_dgrad"]

@@ -10,21 +10,28 @@ from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import rivals, stock
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.modes.experts import autograd_step
-from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device
 from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
-from moe_plugin.bench.workload import TOLERANCES, Workload, checked_error, keep_main_grad
+from moe_plugin.bench.workload import (
+    FP8_TOLERANCE,
+    TOLERANCES,
+    Workload,
+    checked_error,
+    keep_main_grad,
+)
 from moe_plugin.errors import SettingError
 
 
 def race(task: Task) -> list[Result]:
-    work = Workload(task.shape, task.dtype, current_device())
+    work = Workload(task.shape, task.dtype, current_device(), task.fp8)
     if task.shape.rows % (top_k := stock.top_k(work)):
         raise SettingError(
             f"--mode layer routes each token of {task.name} to {top_k} experts, but it has "
             f"{task.shape.rows} rows; use a multiple of {top_k}."
         )
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
+    backends = [*backends, *(contestants.in_fp8(backends, work) if task.fp8 else ())]
     usual = contestants.LAYER_PEERS if rivals.suit(work) else stock.STOCK
     peers = contestants.installed_peers(usual) if task.peers is None else task.peers
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
@@ -34,7 +41,8 @@ def race(task: Task) -> list[Result]:
     def qualify(result: Result) -> None:
         name = result.contestant
         layer = _Layer(name, work)
-        result.relative_error = checked_error(layer.outcome(), reference, TOLERANCES[work.dtype])
+        limit = FP8_TOLERANCE if name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
+        result.relative_error = checked_error(layer.outcome(), reference, limit)
         result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
         result.saved_bytes = footprint.allocated(layer.graph, work.device).held
         timed[name] = [Timed(name, layer.step)]

@@ -72,7 +72,7 @@ _CONDITIONS: dict[str, tuple[Callable[[Any], Any], dict[str, str]]] = {
         {
             "model": """attention_backend flash_attention_version fused_residual_rmsnorm
             use_te_activation_func use_transformer_engine_op_fuser moe_use_grouped_tensor
-            use_grouped_gemm_for_shared_expert disable_parameter_transpose_cache rmsnorm_impl""",
+            use_grouped_gemm_for_shared_expert rmsnorm_impl""",
             "ddp": "delay_wgrad_compute",
         },
     ),
@@ -80,7 +80,7 @@ _CONDITIONS: dict[str, tuple[Callable[[Any], Any], dict[str, str]]] = {
         lambda c: c.experts_fp8,
         {
             "model": """fp8_wgrad first_last_layers_bf16 num_layers_at_start_in_bf16
-            num_layers_at_end_in_bf16"""
+            num_layers_at_end_in_bf16 disable_parameter_transpose_cache"""
         },
     ),
     "model.fp8": (

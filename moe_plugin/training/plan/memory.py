@@ -6,6 +6,8 @@ from typing import NamedTuple
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
+from moe_plugin.backends.fp8 import BLOCK, BLOCKWISE, blocks_in
+from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.training.config import Config, layout
 from moe_plugin.training.config.megatron_config import MegatronConfig
 from moe_plugin.training.config.sections import ExpertsSection
@@ -17,6 +19,7 @@ class State(NamedTuple):
     weights: int
     gradients: int
     optimizer: int
+    fp8_cache: int
 
 
 def state_bytes(chunks: list[GPTModel], megatron: MegatronConfig, ranks: int) -> State:
@@ -33,7 +36,19 @@ def state_bytes(chunks: list[GPTModel], megatron: MegatronConfig, ranks: int) ->
     gradient_width = _FP32 if megatron.ddp.grad_reduce_in_fp32 else width
     # Adam's two moments, and an fp32 copy of each weight and gradient that is narrower.
     copies = 2 + (width < _FP32) + (gradient_width < _FP32)
-    return State(count * width, count * gradient_width, updated * copies * _FP32)
+    cache = 0
+    if not model.disable_parameter_transpose_cache:
+        cache = sum(_cache_bytes(module) for chunk in chunks for module in chunk.modules())
+    return State(count * width, count * gradient_width, updated * copies * _FP32, cache)
+
+
+def _cache_bytes(experts: object) -> int:
+    """Each weight in both orientations, in whole blocks with a scale each."""
+    if not (isinstance(experts, GroupedMLP) and experts._fp8 in BLOCKWISE):
+        return 0
+    matrices = experts.num_experts * (experts._activation.halves + 1)
+    blocks = matrices * blocks_in(experts.hidden_size) * blocks_in(experts.ffn_hidden_size)
+    return 2 * blocks * (BLOCK**2 + _FP32)
 
 
 def activation_bytes(

@@ -5,7 +5,16 @@ import textwrap
 from moe_plugin.training.config import layout
 from moe_plugin.training.plan.dry_run import Plan, Stage
 
-_COLUMNS = ("stage", "layers", "parameters", "weights", "gradients", "optimizer", "activations")
+_COLUMNS = (
+    "stage",
+    "layers",
+    "parameters",
+    "weights",
+    "gradients",
+    "optimizer",
+    "FP8 cache",
+    "activations",
+)
 
 
 def describe(plan: Plan) -> str:
@@ -55,6 +64,10 @@ def _memory_table(stages: list[Stage]) -> str:
         sizes = (*stage.state, stage.activations)
         cells = map(_in_bytes, (*sizes, sum(sizes)))
         rows.append([str(number), str(stage.layers), _rounded(stage.parameters), *cells])
+    if not any(stage.state.fp8_cache for stage in stages):
+        rows = [
+            [c for c, title in zip(row, rows[0], strict=True) if "FP8" not in title] for row in rows
+        ]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     lines = ("".join(map(str.rjust, row, widths)) for row in rows)
     return "\n".join(["Memory per rank, estimated", *lines])
@@ -63,7 +76,7 @@ def _memory_table(stages: list[Stage]) -> str:
 def _notes(plan: Plan) -> list[str]:
     estimate = (
         "Activations are those kept for backward, with a balanced router. Leave room for what is "
-        "not counted: temporary tensors, FP8 copies, communication buffers and fragmentation."
+        "not counted: temporary tensors, communication buffers and fragmentation."
     )
     if scores := max(stage.attention_scores for stage in plan.stages):
         estimate += f" Without Transformer Engine, attention keeps {_in_bytes(scores)} more."

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_plugin import GroupedMLP, make_graphed
 from moe_plugin.backends import Needs, load_backend
 from moe_plugin.layer import graphs
+from tests.backends.test_routing import by_hand
 from tests.support import oracle
 from tests.support.cases import (
     DEVICE,
@@ -33,6 +34,7 @@ from tests.support.fp8_cases import (
     make_layer,
 )
 from tests.support.graphs import record_launches
+from tests.support.routes import make_routes
 
 BF16 = torch.bfloat16
 only_triton = pytest.mark.parametrize("backend", ["triton_sm_90"], indirect=True)
@@ -304,3 +306,17 @@ def test_auto_warns_where_a_gpu_is_left_with_the_imitation(caplog):
     assert "only imitates FP8" not in caplog.text
     load_backend("torch", problem, Needs(), named=False)
     assert "only imitates FP8" in caplog.text
+
+
+@pytest.mark.parametrize(("top_k", "delay"), [(3, True), (1, False)])
+def test_routed_gives_the_bits_of_sorted_rows_and_triton_copies_none(backend, top_k, delay):
+    layer = make_layer(backend, 2, 136, 16, dtype=BF16, delay_wgrad=delay)
+    routes, kernels = make_routes(layer, tokens=9, top_k=top_k), engine_of(layer).kernels
+    with mock.patch.object(kernels, "gather", wraps=kernels.gather) as gather:
+        actual = routes.results(layer)
+    assert gather.called == (backend == "torch")
+    wanted = by_hand(layer, routes)
+    torch.testing.assert_close({name: actual[name] for name in wanted}, wanted, rtol=0, atol=0)
+    assert {"b1", "b2"} < {*wanted}
+    kept = routes.forward(layer).grad_fn.saved_tensors
+    assert any(each.itemsize == 1 for each in kept) == (top_k == 1)  # or else only the tokens

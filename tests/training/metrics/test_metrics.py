@@ -14,6 +14,7 @@ from tests.support.mishaps import SignalInStep, endings
 from tests.support.ranks import on_ranks
 from tests.support.training import (
     EP,
+    LATENT,
     PP,
     SHARDED,
     TP,
@@ -39,7 +40,7 @@ def test_validation_comes_at_its_interval_and_at_the_end_and_leaves_training_alo
     assert [line["expert_load"] for line in curve] == [line["expert_load"] for line in plain]
     assert list(curve[0]) == [
         *("step", "loss", "grad_norm", "lr", "tokens_per_second", "tflops_per_device"),
-        *("expert_load", "max_expert_load"),
+        *("seq_load_balancing_loss", "expert_load", "max_expert_load"),
     ]
 
 
@@ -130,6 +131,7 @@ def counted_flops(folder, *overrides):
     [
         (("model.moe_shared_expert_intermediate_size=24", "model.num_query_groups=2"), 2 * 120),
         exhaustive(("model.gated_linear_unit=false", "model.activation_func=gelu"), 2 * 120),
+        exhaustive(LATENT, 2 * 120),  # its keys and values together are as wide as the others'
         # In the first layer, the 16 tokens attend to 1 + 2 + 3 + 13 * 4 = 58 of 256 places.
         exhaustive(("model.window_size=[3,0]", "model.window_attn_skip_freq=2"), 198 + 120),
     ],

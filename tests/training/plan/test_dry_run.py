@@ -9,13 +9,15 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moe_plugin.cli import main
 from moe_plugin.errors import SettingError
+from moe_plugin.training.plan.text import describe
 from tests.support import exhaustive
 from tests.support.planning import plan_here
 from tests.support.ranks import on_ranks
-from tests.support.training import EP, PP, SMALL, TINY, TP, refusal_here, train_here
+from tests.support.training import EP, LATENT, PP, SMALL, TINY, TP, refusal_here, train_here
 
 BF16 = "model.bf16=true"
 SHARDED = "ddp.use_distributed_optimizer=true"
@@ -91,6 +93,7 @@ def measure_here(folder, *overrides):
         exhaustive(2, (BF16, *TP, NO_BIAS, "model.moe_shared_expert_intermediate_size=128")),
         (2, (PP, "model.share_embeddings_and_output_weights=true", "model.moe_layer_freq=2")),
         exhaustive(4, (BF16, EP, SHARDED)),
+        exhaustive(1, (BF16, *LATENT)),
         exhaustive(2, (PP, FOUR_LAYERS, "model.virtual_pipeline_model_parallel_size=2")),
         exhaustive(2, (EP, SHARDED, "experts.backend=megatron", "experts.layout=per_expert")),
         exhaustive(1, (*RECOMPUTED, "model.recompute_method=uniform")),
@@ -109,6 +112,28 @@ def test_the_plan_is_what_a_real_step_holds(tmp_path, ranks, overrides):
     assert sum(planned.state.optimizer for _, planned in results) == pytest.approx(
         sum(measured["optimizer"] for measured, _ in results), rel=1e-3
     )
+
+
+def cache_here(folder, *overrides):
+    held, runs = [], []
+
+    def measure(*_):
+        experts = [m for m in runs[0].model[0].modules() if getattr(m, "_weight_cache", None)]
+        kept = [blocks for m in experts for _, blocks in m._weight_cache.kept.values()]
+        held.append(sum(buffer.nbytes for blocks in kept for buffer in blocks))
+
+    register_optimizer_step_pre_hook(measure)
+    train_here(folder, *overrides, "training.steps=1", prepare=runs.append, save=False)
+    off = "model.disable_parameter_transpose_cache=true"
+    return held[0], *(describe(plan_here(TINY, *overrides, *more)) for more in ((), (off,)))
+
+
+def test_the_plan_counts_the_fp8_cache(tmp_path):
+    settings = "experts.fp8=blockwise", "model.moe_ffn_hidden_size=136", "model.moe_layer_freq=2"
+    [(held, with_it, without)] = on_ranks(1, cache_here, tmp_path, *settings)
+    assert re.search(f"FP8 cache .*\n(.* MiB){{3}} +{held / 2**20:.1f} MiB", with_it), with_it
+    assert held > 2**20
+    assert "FP8 cache" not in without
 
 
 def counts_here(*layouts):

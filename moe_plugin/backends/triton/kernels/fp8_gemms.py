@@ -253,6 +253,7 @@ def wgrad_kernel(
     weight_slots: tl.tensor,
     offsets: tl.tensor,
     original: tl.tensor,
+    source: tl.tensor,
     bias_scale: tl.tensor,
     bias_grads: tl.tensor,
     bias_slots: tl.tensor,
@@ -302,4 +303,5 @@ def wgrad_kernel(
             HALVES * OUT,
             ADD_TO_BIAS,
             TILE.warps,
+            source,
         )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moe_plugin.backends.triton.kernels.fp8_blocks import BLOCK, store_lines, store_square
-from moe_plugin.backends.triton.kernels.memory import expert_pointer, row_block
+from moe_plugin.backends.triton.kernels.memory import expert_pointer, gathered_block, row_block
 from moe_plugin.backends.triton.kernels.schedule import row_tile
 
 
@@ -12,21 +12,23 @@ from moe_plugin.backends.triton.kernels.schedule import row_tile
 def quantise_rows_kernel(
     row_tiles: tl.tensor,
     rows: tl.tensor,
+    source: tl.tensor,
     rowwise: tl.tensor,
     row_scales: tl.tensor,
     columnwise: tl.tensor,
     column_scales: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Both orientations from one read. Programs beyond the last row tile do nothing."""
+    """Both orientations from one read, through any `source`. Programs past the tiles idle."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     index = tl.program_id(0)
     if index // BLOCKS < tl.load(row_tiles):
         _, start, size = row_tile(row_tiles, index // BLOCKS)
         column = index % BLOCKS * BLOCK
-        pointers, mask = row_block(rows, start, size, column, WIDTH, WIDTH, BLOCK, BLOCK)
+        pointers, mask = gathered_block(rows, source, start, size, column, WIDTH, BLOCK, BLOCK)
         values = tl.load(pointers, mask, other=0.0).to(tl.float32)
-        store_lines(rowwise, row_scales, index, values, 1)
+        if rowwise is not None:
+            store_lines(rowwise, row_scales, index, values, 1)
         if columnwise is not None:
             store_lines(columnwise, column_scales, index, values, 0)
 
