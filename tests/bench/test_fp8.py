@@ -96,6 +96,7 @@ def race_layers():
         return layer.race(task), count()
 
 
+@pytest.mark.slow
 def test_a_whole_layer_in_fp8_with_its_weights_cached():
     [((plain, quantised), count)] = on_ranks(1, race_layers)
     assert (quantised.contestant, quantised.failure, count) == ("torch-fp8", None, 4)

@@ -23,6 +23,7 @@ def three_turns(fault):
         pytest.param("hang", 3, "no answer in 3 s", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_a_turn_that_brings_the_worker_down_is_left_out(fault, patience, reason, capfd):
     with contextlib.closing(Worker(patience)) as worker:
         assert worker.call(three_turns, fault) == [None, f"left out after a crash: {reason}", None]

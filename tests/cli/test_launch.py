@@ -212,6 +212,7 @@ def slurm(tmp_path):
     return {"script": "train.sbatch", "PATH": f"{tmp_path}:{os.environ['PATH']}", **job}
 
 
+@pytest.mark.slow
 def test_the_nodes_of_a_slurm_job_meet(start, slurm, tmp_path):
     rank = executable(tmp_path / "rank", 'echo "$RANK/$WORLD_SIZE on $GROUP_RANK: ${*:3:3}|$6"')
     job = {"NPROC_PER_NODE": 2, "MASTER_PORT": free_port(), "PYTHON_EXEC": rank}

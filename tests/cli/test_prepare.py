@@ -119,6 +119,7 @@ def test_a_null_in_parquet_is_named_by_its_row(capsys):
 
 
 @pytest.mark.parametrize("name", ["in.parquet", "in.jsonl.zst"])
+@pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_size(name):
     def peak(megabytes):
         texts = [os.urandom(1000).hex() for _ in range(500 * megabytes)]

@@ -21,13 +21,13 @@ WHOLE_EXPERTS = (*TP, "model.expert_tensor_parallel_size=1")
 
 # Settings of the model, and of the layout on two ranks.
 LAYOUTS = {
-    "DP": ((), OVERLAP),
+    "DP": exhaustive((), OVERLAP),
     "EP alltoall": ((), (EP, *OVERLAP)),
     "EP allgather": ((), (EP, "model.moe_token_dispatcher_type=allgather")),
     "EP with one local expert": (("model.num_moe_experts=2",), (EP,)),
     "TP with expert TP": (NO_BIAS, TP),
     "TP without expert TP": ((), WHOLE_EXPERTS),
-    "PP": ((), (PP,)),
+    "PP": exhaustive((), (PP,)),
     "interleaved PP with a dense stage": (
         ("model.num_layers=4", "model.moe_layer_freq=[0,1,1,1]"),
         (PP, "model.virtual_pipeline_model_parallel_size=2", *OVERLAP),

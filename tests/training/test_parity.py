@@ -22,13 +22,15 @@ def test_ten_steps(stock, tmp_path, options):
             "model.activation_func_clamp_value=0.1",
             "model.glu_linear_offset=1.0",
         ),
-        (
-            "model.activation_func=gelu",
-            "model.moe_shared_expert_intermediate_size=32",
-            "model.add_bias_linear=false",
+        exhaustive(
+            (
+                "model.activation_func=gelu",
+                "model.moe_shared_expert_intermediate_size=32",
+                "model.add_bias_linear=false",
+            )
         ),
         ("model.activation_func=gelu", "model.gated_linear_unit=false", "model.moe_layer_freq=2"),
-        ("model.activation_func=squared_relu", "model.gated_linear_unit=false"),
+        exhaustive(("model.activation_func=squared_relu", "model.gated_linear_unit=false")),
         (
             "model.moe_apply_probs_on_input=true",
             "model.moe_router_topk=1",
@@ -45,6 +47,7 @@ def test_model_settings(stock, tmp_path, model):
 @pytest.mark.parametrize(
     "architecture", ["sm90", exhaustive("sm80")], ids=["descriptors", "pointers"]
 )
+@pytest.mark.slow
 def test_interpreted_triton_kernels(stock, tmp_path, architecture):
     shared, wanted = stock("model.num_layers=1", "training.micro_batch_size=8", steps=2)
     environment = {"TRITON_OVERRIDE_ARCH": architecture}
@@ -55,6 +58,7 @@ def test_interpreted_triton_kernels(stock, tmp_path, architecture):
 @pytest.mark.parametrize(
     "experts", [exhaustive(8), 2], ids=["four local experts", "one local expert"]
 )
+@pytest.mark.slow
 def test_combined_1f1b_follows_the_plain_schedule(tmp_path, experts):
     """Megatron allows it only in 16 bits, where stock experts round differently from ours."""
     shared = (EP, "model.bf16=true", f"model.num_moe_experts={experts}", "training.steps=3")

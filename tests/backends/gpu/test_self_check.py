@@ -121,6 +121,7 @@ def test_one_wrong_element_fails_and_the_verdict_is_cached(tmp_path):
         (faulty_backends.hangs, "did not finish in 0.5 seconds"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_stays_in_its_process(load, reason, tmp_path, tmp_path_factory, monkeypatch):
     reached = tmp_path_factory.mktemp("hang") / "reached"
 

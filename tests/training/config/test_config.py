@@ -288,9 +288,10 @@ def test_the_config_that_a_run_writes_reads_back(tmp_path):
 
 
 def test_every_key_of_our_own_is_documented():
-    from moe_plugin.training.config.megatron_config import GPTOptions
+    from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
 
-    sections = asdict(load_config(TINY)) | {"model": [f.name for f in fields(GPTOptions)]}
+    model = [field.name for schema in MODEL_OPTIONS for field in fields(schema)]
+    sections = asdict(load_config(TINY)) | {"model": model}
     del sections["optimizer"], sections["ddp"]
     keys = {f"{section}.{key}" for section, names in sections.items() for key in names}
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "configuration.md").read_text(), re.M)

@@ -115,7 +115,7 @@ def train_recipe_here(name, *overrides):
 
 
 # The everyday run trains those that do what no other test does.
-UNUSUAL = ("small", "gpt-oss-20b", "deepseek-v3")
+UNUSUAL = ("deepseek-v3",)
 
 
 @pytest.mark.parametrize("name", [n if n in UNUSUAL else exhaustive(n) for n in HARDWARE])

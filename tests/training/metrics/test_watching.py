@@ -46,7 +46,9 @@ def test_the_auxiliary_losses_are_their_formulas_without_coefficients(tmp_path, 
 def test_the_wsd_schedule_and_a_window_under_the_profiler(tmp_path):
     schedule = ("training.lr_decay_style=wsd", "training.lr_wsd_decay_steps=2")
     schedule += ("training.steps=6", "training.lr_warmup_steps=2", "training.lr_decay_steps=null")
-    lines = curve(1, tmp_path, *schedule, "training.profile_steps=[2,3]")
+    lines = curve(
+        1, tmp_path, *schedule, "training.profile_steps=[2,3]", "training.global_batch_size=2"
+    )
     wanted = [2.5e-3, 5e-3, 5e-3, 5e-3, 2.75e-3, 5e-4]
     assert [line["lr"] for line in lines] == pytest.approx(wanted)
     [trace] = (tmp_path / "profile").iterdir()
@@ -54,7 +56,7 @@ def test_the_wsd_schedule_and_a_window_under_the_profiler(tmp_path):
     names = [
         event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     ]
-    assert names.count("_GroupedMLPBackward") == 2 * 4 * 2  # steps, micro-batches and layers
+    assert names.count("_GroupedMLPBackward") == 2 * 2  # steps and layers
 
 
 @pytest.mark.parametrize(
