@@ -7,6 +7,7 @@ import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
+from tests.support import exhaustive
 from tests.support.families import loss_of
 from tests.support.training import PP, TP
 from tests.training.weights.support import publish, refusal, start
@@ -41,13 +42,17 @@ def assert_documents_are_apart(model, line, tokens, labels):
     ("family", "layout"),
     [
         ("gpt_oss", (PP, *FULL)),
+        exhaustive("mixtral", (PP, "model.virtual_pipeline_model_parallel_size=2")),
         pytest.param(
             "deepseek_v3", (*TP, "model.recompute_granularity=selective"), marks=pytest.mark.slow
         ),
     ],
 )
 def test_attention_stays_within_documents(tmp_path, family, layout):
-    model, data = publish(tmp_path / "in", family), write_documents(tmp_path / "data")
+    model, data = (
+        publish(tmp_path / "in", family, num_hidden_layers=4 if family == "mixtral" else 2),
+        write_documents(tmp_path / "data"),
+    )
     [step] = start(
         2, tmp_path / "run", tmp_path / "in", *data, *layout, "model.moe_aux_loss_coeff=0"
     )

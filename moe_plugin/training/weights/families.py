@@ -1,7 +1,7 @@
 """Each family's config.json, as keys of the `model` section, and back.
 
-The tables may lose something either way. So a config is accepted only if it comes back unchanged,
-and a model is exported only if it does.
+The tables may lose something either way. So a config is checked against what comes back from them,
+and a model is exported only if it comes back unchanged.
 """
 
 from collections.abc import Callable
@@ -48,6 +48,9 @@ _YARN = {
     "yarn_correction_range_round_to_int": "truncate",
 }
 _MSCALES = {"yarn_mscale": "mscale", "yarn_mscale_all_dim": "mscale_all_dim"}
+_ROPE_CHECKED = ("rope_type", "attention_factor", "mscale_all_dim")
+# What transformers takes for keys that `_to_config` may leave out.
+_DEFAULTS = {"decoder_sparse_step": 1, "swiglu_limit": 7.0}
 
 
 def _window(config: Json) -> Model:
@@ -216,9 +219,6 @@ def model_of(family: Family, config: Json, where: str) -> Model:
     return model
 
 
-_ROPE_CHECKED = ("rope_type", "attention_factor", "mscale_all_dim")
-
-
 def config_of(model: Model) -> tuple[Family, Json]:
     """The family that computes just what this model does."""
     misfits = {}
@@ -237,10 +237,6 @@ def config_of(model: Model) -> tuple[Family, Json]:
         f"None of {', '.join(FAMILIES)} can express this model. The nearest is {nearest}:{settings}"
         "\nOnly a model that was trained with such settings can be exported."
     )
-
-
-# Of keys that a model may not decide. Any of these is then a misfit, or idle.
-_DEFAULTS = {"decoder_sparse_step": 1, "swiglu_limit": 7.0}
 
 
 def _to_model(family: Family, config: Json) -> Model:

@@ -17,7 +17,7 @@ from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE
 from moe_plugin.training.config import Config, load_config
 from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
 from moe_plugin.training.config.megatron_fields import typed_section
-from moe_plugin.training.config.validation import shown
+from moe_plugin.training.config.validation import is_null, shown
 from moe_plugin.training.weights import published
 from moe_plugin.training.weights.architecture import Model, canonical, differences, recorded
 from moe_plugin.training.weights.families import Json
@@ -85,6 +85,7 @@ def completed(config: Config, weights: str | None = None) -> tuple[Config, Origi
         if not (run / KEPT / _DEFAULTS).exists():
             return config, None
         return _with(config, published.read_json(run / KEPT / _DEFAULTS)), None
+    _refuse_interleaving(config)
     path = Path(name).expanduser()
     if saved := find_checkpoint(path):
         origin = _checkpoint(name, saved, config)
@@ -170,6 +171,15 @@ def _with(config: Config, defaults: Model) -> Config:
 
 def _typed(section: Model) -> Model:
     return typed_section("model", section, TransformerConfig, *MODEL_OPTIONS)
+
+
+def _refuse_interleaving(config: Config) -> None:
+    """Megatron's own modules would take gate rows and up rows as they come."""
+    keys = ["moe_shared_expert_glu_interleave_size"]
+    keys += ["moe_mlp_glu_interleave_size"] if config.experts.backend == "megatron" else []
+    for key in keys:
+        if not is_null(value := config.model.get(key)):
+            raise SettingError(f"model.{key}={value} cannot take weights from elsewhere; unset it.")
 
 
 def _refuse_contradictions(config: Config, origin: Origin) -> None:

@@ -22,6 +22,7 @@ from moe_plugin.training.weights.tensors import Address
 
 logger = logging.getLogger(__name__)
 
+_TENSORS = (ShardedTensor, ShardedTensorFactory)
 # A norm may be saved as part of the linear that follows it.
 _SPELLINGS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -54,9 +55,14 @@ class Source(abc.ABC):
         """Every rank must call it. Each tensor must find its place, and each place its tensor."""
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         metadata = {"singleton_local_shards": False, "dp_cp_group": group, GATE_FIRST: True}
-        states = [chunk.sharded_state_dict(metadata=metadata) for chunk in unwrap_model(model)]
-        entries = [entry for state in states for entry in state.values()]
+        states = {
+            chunk: chunk.sharded_state_dict(metadata=metadata) for chunk in unwrap_model(model)
+        }
+        entries = [entry for state in states.values() for entry in state.values()]
         self.require_only(set().union(*ranks.on_each(lambda: self._fill(entries))))
+        for chunk, state in states.items():  # in case a module has given out copies
+            filled = {name: each.data for name, each in state.items() if isinstance(each, _TENSORS)}
+            chunk.load_state_dict(filled, strict=False)
 
     def require_only(self, used: Collection[Address]) -> None:
         if spare := [address for address in self.addresses if address not in used]:

@@ -63,8 +63,9 @@ def test_the_readmes_four_commands(tmp_path, monkeypatch, capsys):
     Path("corpus.txt").write_text("a b c d " * 400)
     small = ("data.sequence_length=16", "data.validation=null", "training.eval_interval=null")
     small += ("training.steps=30", "training.global_batch_size=2", "training.lr_warmup_steps=0")
+    small += ("model.expert_model_parallel_size=1", "model.pipeline_model_parallel_size=1")
     training = ["train", *training[1:], *small, "optimizer.lr=2e-2"]
-    for arguments in (prepare[1:], [*training, "model.expert_model_parallel_size=1"], exported[1:]):
+    for arguments in (prepare[1:], training, exported[1:]):
         [(status, said)] = on_ranks(1, command_in, tmp_path, *arguments)
         assert status == 0, said
     assert generate[:2] == ["python", "-c"]

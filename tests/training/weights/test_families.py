@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moe_plugin.megatron.versions import megatron_at_least
 from tests.support import exhaustive
 from tests.support.families import FAMILIES, loss_of
 from tests.support.training import EP, PER_EXPERT, PP, SHARDED, TP, assert_same_curve
@@ -14,6 +15,12 @@ from tests.training.weights.support import (
     start,
     tensors_in,
 )
+
+INTERLEAVED = "model.moe_mlp_glu_interleave_size=8"
+WITH_INTERLEAVING = [
+    pytest.mark.current,
+    pytest.mark.skipif(not megatron_at_least("0.21"), reason="needs megatron-core 0.21"),
+]
 
 
 def slow(*values):
@@ -47,6 +54,7 @@ def test_the_loss_is_transformers_at_the_start_and_after_steps_with_expert_paral
         ("deepseek_v3", torch.bfloat16, 2, (PP, PER_EXPERT)),
         slow("qwen3_moe", torch.float32, 2, (EP, "experts.backend=megatron", *SHARDED)),
         slow("mixtral", torch.float16, 1, ()),
+        pytest.param("gpt_oss", torch.float32, 1, (INTERLEAVED,), marks=WITH_INTERLEAVING),
         exhaustive(
             "qwen3_moe", torch.bfloat16, 4, (*TP, EP, "model.expert_tensor_parallel_size=1")
         ),

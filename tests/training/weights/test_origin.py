@@ -152,6 +152,11 @@ def test_a_key_that_contradicts_the_weights(override, message):
         completed(override)
 
 
+def test_megatrons_own_experts_cannot_take_the_rows_interleaved():
+    with pytest.raises(SettingError, match="interleave_size=8 cannot take weights from elsewhere"):
+        completed("experts.backend=megatron", "model.moe_mlp_glu_interleave_size=8")
+
+
 def test_keys_that_agree_and_habits_may_be_set():
     publish("in", dtype=torch.bfloat16)
     assert completed()[0].model["params_dtype"] == "bfloat16"
