@@ -96,12 +96,12 @@ run_part() {
     bench-layer) bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto ;;
     bench-gather) wrapper=(env MOE_PLUGIN_FUSED_GATHER=1)
       bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto --peer ;;
-    test-routed) pytest_of "test${sliver:+_an_index}" tests/backends/test_routing.py ;;
+    test-routed) pytest_of "test${sliver:+_an_index} and not compiler" tests/backends/test_routing.py ;;
     bench-fp8) bench_of "$1" "deepseek-v3 qwen3-30b $(echo 2048x768x16x{4096,32768})" \
       --fp8 blockwise --backend auto --peer deepgemm ;;
     bench-fp8-layer) bench_of "$1" deepseek-v3 --mode layer --fp8 blockwise --backend auto --peer ;;
-    test-outside) pytest_of "${sliver:+torch and }each_backends_kernels or on_the_gpus" \
-      tests/{functional,test_transformers.py} ;;
+    test-outside) pytest_of "${sliver:+torch and }under_the_compiler or on_the_gpus" \
+      tests/{backends/test_routing,test_transformers}.py ;;
     bench-launches) bench_of "$1" 'qwen3-30b-ep16 small-batch' --backend triton \
       --peer triton_dispatch "${stubbed[@]}" ;;
     bench-cuda) bench_of "$1" 'fine-grained deepseek-v3 gpt-oss qwen3-235b qwen3-30b-ep16 qwen3-30b mixtral' \

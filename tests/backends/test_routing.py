@@ -111,3 +111,14 @@ def test_tokens_and_rows_beyond_32_bits(variant):
             for x in (near, Gathered(far, RowMap(last, None)))
         ]
         assert torch.equal(*h)
+
+
+@pytest.mark.slow
+def test_under_the_compiler(backend):
+    torch.compiler.reset()
+    layer = make_layer(backend, dtype=torch.bfloat16)
+    routes = make_routes(layer, tokens=9)
+    eager = routes.results(layer)
+    layer.routed = torch.compile(layer.routed, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(routes.results(layer), eager, rtol=0, atol=0)
+    assert layer.backend_name == backend

@@ -1,6 +1,5 @@
 """The layer and `routed_experts` under torch.compile and selective activation checkpointing."""
 
-import copy
 import functools
 from unittest import mock
 
@@ -91,15 +90,6 @@ def test_one_compilation_serves_any_counts_and_rows_with_eagers_bits(options):
         torch.testing.assert_close(traced, eager, rtol=0, atol=0)
         routes = make_routes(layer, tokens=sum(counts))
         torch.testing.assert_close(routes.results(compiled), routes.results(layer), rtol=0, atol=0)
-
-
-@pytest.mark.slow
-def test_each_backends_kernels_under_the_compiler(backend):
-    layer = make_layer(backend, dtype=torch.bfloat16)
-    routes = make_routes(layer, tokens=9)
-    eager = copy.deepcopy(routes.results(layer))
-    torch.testing.assert_close(routes.results(Compiled(layer)), eager, rtol=0, atol=0)
-    assert layer.backend_name == backend
 
 
 @pytest.mark.slow

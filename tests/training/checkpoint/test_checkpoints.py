@@ -1,4 +1,6 @@
+import inspect
 import logging
+import re
 import shutil
 import subprocess
 
@@ -264,16 +266,18 @@ def test_a_new_run_may_change_the_order_and_with_the_weights_alone_the_mathemati
 
 @pytest.mark.current
 def test_each_compared_field_is_one_that_megatron_has():
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import MLATransformerConfig
 
     from moe_plugin.megatron.versions import megatron_at_least
-    from moe_plugin.training.checkpoint.compatibility import _MATHEMATICS, _SHAPES
+    from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE
     from moe_plugin.training.config.megatron_config import GPTOptions
 
     if not megatron_at_least("0.21"):
         pytest.skip("some of the fields are new in megatron-core 0.21")
-    known = TransformerConfig.__dataclass_fields__ | GPTOptions.__dataclass_fields__
-    assert set((_SHAPES + _MATHEMATICS).split()) <= set(known)
+    known = MLATransformerConfig.__dataclass_fields__ | GPTOptions.__dataclass_fields__
+    read_by_name = re.findall(r'"(yarn_\w+)"', inspect.getsource(GPTModel))
+    assert {*ARCHITECTURE} <= {*known, *read_by_name}
 
 
 @pytest.mark.slow
