@@ -54,7 +54,7 @@ def test_the_loss_is_transformers_at_the_start_and_after_steps_with_expert_paral
         ("deepseek_v3", torch.bfloat16, 2, (PP, PER_EXPERT)),
         slow("qwen3_moe", torch.float32, 2, (EP, "experts.backend=megatron", *SHARDED)),
         slow("mixtral", torch.float16, 1, ()),
-        pytest.param("gpt_oss", torch.float32, 1, (INTERLEAVED,), marks=WITH_INTERLEAVING),
+        pytest.param("gpt_oss", torch.bfloat16, 1, (INTERLEAVED,), marks=WITH_INTERLEAVING),
         exhaustive(
             "qwen3_moe", torch.bfloat16, 4, (*TP, EP, "model.expert_tensor_parallel_size=1")
         ),
