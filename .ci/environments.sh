@@ -1,4 +1,4 @@
-# Sourced by .ci/run and scripts/sweep.sh, after scripts/environment.sh. Installs into .venv-ci.
+# Sourced by .ci/run and scripts/sweep.sh, which set ROOT. Installs into .venv-ci.
 
 extras=$ROOT/.venv-ci
 current=$extras/current/bin/python
@@ -34,16 +34,21 @@ find_python_3_12() {
 }
 
 # What users have on their GPUs. Hydra holds OmegaConf to the release that Megatron-Bridge does.
-install_current() {
+CURRENT_STACK=(torch==2.11.0 triton==3.6.0 megatron-core==0.21.0 hydra-core==1.3.8)
+
+install_current_stack() {
   [[ -x $current ]] || "$(find_python_3_12)" -m venv "$extras/current"
-  "$current" -m pip install --quiet --editable "${ROOT}[test]" torch==2.11.0 triton==3.6.0 \
-    megatron-core==0.21.0 hydra-core==1.3.8
+  "$current" -m pip install --quiet "${CURRENT_STACK[@]}"
   install_aside "$current" te-current transformer-engine==2.17.0 einops onnx onnxscript >/dev/null
   install_aside "$current" cute --no-deps nvidia-cutlass==4.2.0.0 nvidia-cuda-runtime==13.0.96 \
     nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88 >/dev/null
   install_aside "$current" bridge --no-deps megatron-bridge==0.8.0 peft==0.21.0 \
     accelerate==1.16.0 >/dev/null
   install_te_releases 2.17.0 2.21.0
+}
+
+install_into_current() {
+  "$current" -m pip install --quiet --editable "${ROOT}[test]" "${CURRENT_STACK[@]}"
 }
 
 test_current() {

@@ -14,7 +14,8 @@ done
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/environment.sh
 source .ci/environments.sh
-install_current
+install_current_stack
+install_into_current
 
 # Runs tests with one release of a package ahead of the current environment's.
 test_with() {

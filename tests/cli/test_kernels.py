@@ -43,9 +43,9 @@ def kernels(*arguments, backend="triton"):
     return subprocess.check_output(command, text=True)
 
 
-def assert_cuda_kernels_are_sound(reports, architectures):
+def assert_cuda_kernels_are_sound(reports, architectures, *others):
     assert {(r["arch"], r["name"]) for r in reports} == {
-        (arch, name) for arch in architectures for name in ("plan", "probs_grad", *GEMMS)
+        (arch, name) for arch in architectures for name in ("plan", "probs_grad", *GEMMS, *others)
     }
     for report in reports:
         required, shared_limit = ARCHITECTURES[report["arch"]]
@@ -74,7 +74,7 @@ def test_cuda(arch, capsys):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_cuda_all_fills_the_cache_for_any_model(arch):
     reports = json.loads(kernels("--json", "--all", "--arch", arch, backend="cuda"))
-    assert_cuda_kernels_are_sound(reports, [arch])
+    assert_cuda_kernels_are_sound(reports, [arch], "gather", "combine")
     idle = mock.Mock(encode=lambda tensor: bytes(128))
     idle.launch = lambda kernel, *_: launched.append(compiler.compiled(kernel, arch))
     for shape, probs in itertools.product(SHAPES.values(), (torch.float32, torch.bfloat16)):
