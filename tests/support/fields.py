@@ -27,7 +27,8 @@ FIELDS = {
 # Overrides that meet each need which a CPU can.
 COMPANY = {
     "": "",
-    "model.fp8 or experts.fp8": "experts.fp8=blockwise model.first_last_layers_bf16=true",
+    "model.fp8 or experts.fp8": "experts.fp8=blockwise model.first_last_layers_bf16=true "
+    "model.num_layers=4",  # so that some are in FP8
     "model.fp8": "model.fp8=e4m3",
     "model.batch_p2p_comm": f"{PP} model.batch_p2p_comm=true",
     "model.sequence_parallel": " ".join([*TP, "model.add_bias_linear=false"]),
