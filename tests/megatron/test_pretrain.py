@@ -62,6 +62,16 @@ def loaded_by_megatron(model):
     return ModelConfig.from_dict(model)
 
 
+def assert_opens_with_no_plugin(run_config):
+    from megatron.training.config.instantiate_utils import instantiate
+
+    model = yaml.safe_load(run_config.read_text())["model"]
+    assert "moe_plugin" not in yaml.safe_dump(model)
+    assert instantiate(model).transformer_layer_spec is None
+    if megatron_at_least("0.21"):  # 0.20's fails on a stock job's enums too
+        assert loaded_by_megatron(model).transformer_layer_spec is None
+
+
 @pytest.mark.skipif(not megatron_at_least("0.21"), reason="older releases save no callable")
 def test_a_config_that_names_the_first_releases_spec_loads_once_that_is_allowed(monkeypatch):
     from megatron.core.transformer import TransformerConfig
@@ -82,10 +92,7 @@ def test_one_flag_continues_a_stock_job_and_dropping_it_goes_back(tmp_path):
     flags = f"{RESHARDABLE} {SPEC} --load {stock} --ckpt-step 2 --save {fused}"
     assert_same_curve(curve(flags, "delay_wgrad=true", delayed=True), wanted[2:])
     for saved in fused.glob("iter_*/run_config.yaml"):
-        assert "moe_plugin" not in yaml.safe_dump(
-            model := yaml.safe_load(saved.read_text())["model"]
-        )
-        assert loaded_by_megatron(model).transformer_layer_spec is None
+        assert_opens_with_no_plugin(saved)
     assert not megatron_at_least("0.21") or list(fused.glob("iter_*/run_config.yaml"))
     back = curve(f"{RESHARDABLE} --load {fused} --ckpt-step 4", experts="SequentialMLP")
     assert_same_curve(back, wanted[4:])
