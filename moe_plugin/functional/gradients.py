@@ -147,8 +147,7 @@ def _overwrites(parameter: Any) -> bool:
 # Megatron's DDP has a hook that runs once autograd has delivered a parameter's gradient. It asserts
 # that `.grad` exists, adds it to `main_grad` unless `grad_added_to_main_grad` is set, and drops it.
 
-# For each parameter that has our hook before that one, the stream of its last wgrad.
-_wgrad_streams = WeakIdKeyDictionary()
+_hooks_before_ddp = WeakIdKeyDictionary()
 
 
 def is_under_megatron_ddp(parameter: Tensor) -> bool:
@@ -157,23 +156,30 @@ def is_under_megatron_ddp(parameter: Tensor) -> bool:
 
 
 def _report_to_megatron_ddp(parameter: Tensor) -> None:
-    if parameter not in _wgrad_streams:
-        parameter.register_hook(functools.partial(_before_ddp_hook, weakref.ref(parameter)))
-    _wgrad_streams[parameter] = stream_of(parameter)
+    if (hook := _hooks_before_ddp.get(parameter)) is None:
+        hook = _hooks_before_ddp[parameter] = _HookBeforeDdp(parameter)
+        parameter.register_hook(hook)
+    hook.wgrad_stream = stream_of(parameter)
 
 
-def _before_ddp_hook(reference: "weakref.ref[Any]", grad: Tensor | None) -> None:
-    parameter: Any = reference()
-    # Hooks run on the stream on which DDP was built. Autograd orders that stream after ours only
-    # when a tensor passes between them, so without this the reduction could overtake the wgrad.
-    stream = _wgrad_streams[parameter]
-    if stream is not None and stream != (current := torch.cuda.current_stream(parameter.device)):
-        current.wait_stream(stream)
-    # The layer hands autograd nothing. A real gradient comes from another use of the parameter,
-    # such as a regulariser, and DDP must still add that one.
-    parameter.grad_added_to_main_grad = grad is None
-    if grad is None and parameter.grad is None:
-        parameter.grad = _zeros((), parameter.dtype, parameter.device).expand(parameter.shape)
+class _HookBeforeDdp:
+    wgrad_stream: torch.cuda.Stream | None = None
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+
+    def __call__(self, grad: Tensor | None) -> None:
+        parameter: Any = self._parameter()
+        # Hooks run on the stream on which DDP was built. Autograd orders that stream after ours
+        # only when a tensor passes between them, so the reduction could overtake the wgrad.
+        stream = self.wgrad_stream
+        if stream is not None and stream != (now := torch.cuda.current_stream(parameter.device)):
+            now.wait_stream(stream)
+        # The layer hands autograd nothing. A real gradient comes from another use of the
+        # parameter, such as a regulariser, and DDP must still add that one.
+        parameter.grad_added_to_main_grad = grad is None
+        if grad is None and parameter.grad is None:
+            parameter.grad = _zeros((), parameter.dtype, parameter.device).expand(parameter.shape)
 
 
 # Megatron-FSDP's hook, and a replayed graph, act only on a gradient that autograd really carries.
