@@ -114,12 +114,12 @@ class Projection(NamedTuple):
 
     def prepared(self, dtype: torch.dtype) -> "Projection":
         """As a GEMM takes it: itself or, under autocast, a copy in the dtype of the rows."""
+        if whole_tensors(self.weight)[0].dtype == dtype:
+            return self
 
         def copy(tensors: ExpertTensors) -> Tensor:
             return (tensors if isinstance(tensors, Tensor) else torch.stack(tensors)).to(dtype)
 
-        if whole_tensors(self.weight)[0].dtype == dtype:
-            return self
         return Projection(copy(self.weight), None if self.bias is None else copy(self.bias))
 
 
@@ -128,7 +128,8 @@ class Weights(NamedTuple):
     fc2: Projection
 
     def flat(self) -> tuple[Tensor, ...]:
-        return self.fc1.flat() + self.fc2.flat()
+        (w1, b1), (w2, b2) = self
+        return whole_tensors(w1) + whole_tensors(b1) + whole_tensors(w2) + whole_tensors(b2)
 
 
 class Destination(NamedTuple):

@@ -22,15 +22,11 @@ def gate_first(interleaved: Tensor, block: int, axis: int = 0) -> Tensor:
     return blocks.transpose(axis, axis + 1).flatten(axis, axis + 2)
 
 
-def for_kernels(fc1: Projection, block: int | None) -> Projection:
+def for_kernels(fc1: Projection, block: int) -> Projection:
     def copy(tensors: ExpertTensors) -> Tensor:
-        assert block is not None
-        return gate_first(
-            tensors if isinstance(tensors, Tensor) else torch.stack(tensors), block, 1
-        )
+        stacked = tensors if isinstance(tensors, Tensor) else torch.stack(tensors)
+        return gate_first(stacked, block, 1)
 
-    if block is None:
-        return fc1
     return Projection(copy(fc1.weight), None if fc1.bias is None else copy(fc1.bias))
 
 

@@ -129,8 +129,9 @@ class SixGemms:
         """The kernels hold no weight."""
 
     def weights_for(self, gemm: str, projection: Projection) -> Projection:
-        prepared = projection.prepared(self.problem.dtype)
-        block = self.problem.interleave if gemm.startswith("fc1") else None
+        prepared, block = projection.prepared(self.problem.dtype), self.problem.interleave
+        if block is None or gemm.startswith("fc2"):
+            return prepared
         return interleaving.for_kernels(prepared, block)
 
 

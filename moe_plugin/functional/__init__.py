@@ -105,10 +105,12 @@ def _apply(
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
-    trained = (
-        any(t.requires_grad and not t.is_inference() for t in each.flat()) for each in weights
-    )
-    return Wanted(torch.is_grad_enabled(), dx, *trained)
+    fc1, fc2 = any(map(_is_trained, weights.fc1.flat())), any(map(_is_trained, weights.fc2.flat()))
+    return Wanted(torch.is_grad_enabled(), dx, fc1, fc2)
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad and not weight.is_inference()
 
 
 class _GroupedMLP(torch.autograd.Function):
@@ -125,13 +127,14 @@ class _GroupedMLP(torch.autograd.Function):
         y, saved, ctx.memo = engine.forward(x, probs, counts, weights, wanted)
         ctx.save_for_backward(*saved)
         # Weights are held by identity, for their `main_grad`; offloading hooks never see them.
-        ctx.tracked, ctx.versions = tracked, _versions(weights)
+        ctx.tracked = tracked
+        ctx.versions = [(each, each._version) for each in weights.flat() if not each.is_inference()]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         engine, weights, _, delay, replayed = ctx.call
-        _check_backward(weights, ctx.versions)
+        _check_backward(ctx.versions)
         nodes = [node for node, _ in ctx.next_functions[-len(ctx.tracked) :]]
         routes = [*map(Route.in_this_pass, ctx.tracked, nodes)]
         arguments = ctx.memo, dy.contiguous(), ctx.saved_tensors
@@ -154,16 +157,12 @@ class _GroupedMLP(torch.autograd.Function):
         return None, None, dx if needs_dx else None, dp if needs_dp else None, *grads
 
 
-def _versions(weights: Weights) -> list[int]:
-    return [tensor._version for tensor in weights.flat() if not tensor.is_inference()]
-
-
-def _check_backward(weights: Weights, versions: list[int]) -> None:
+def _check_backward(versions: list[tuple[Tensor, int]]) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "GroupedMLP has no second derivative; run backward without create_graph=True."
         )
-    if versions != _versions(weights):
+    if any(weight._version != version for weight, version in versions):
         raise RuntimeError(
             "A parameter of GroupedMLP was modified by an inplace operation between forward and "
             "backward; step the optimizer after backward."

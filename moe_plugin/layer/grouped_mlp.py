@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_plugin.backends import BACKEND_CHOICES, Needs
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import RECIPES
-from moe_plugin.backends.interface import Activation, Weights
+from moe_plugin.backends.interface import Activation, Weights, whole_tensors
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
 from moe_plugin.functional import Call, Routing, grouped_mlp, routed_mlp
@@ -143,7 +143,7 @@ class GroupedMLP(nn.Module):
             y = through_ops(self._call(), x, choices, probs, weights, self._obstacle_to_tracing())
             if y is not None:
                 return y
-        engine = self._engine_for(weights.flat()[0])
+        engine = self._engine_for(whole_tensors(weights.fc1.weight)[0])
         if engine is not self._engine:
             self._engine = engine
         if self._weight_cache is not None and not temporary:

@@ -34,7 +34,7 @@ class Arguments:
         """Pointers, then values of these `struct` kinds."""
         self.tensors += pointers
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in pointers]
-        self.data += _layout("Q" * len(pointers) + kinds).pack(*addresses, *values)
+        self.data += _layout(kinds, len(pointers)).pack(*addresses, *values)
         return self
 
     def row_matrix(
@@ -42,10 +42,9 @@ class Arguments:
     ) -> Self:
         """A `RowMatrix` for each of `halves` equal runs of columns."""
         self.tensors += matrix, source
-        place = (matrix.dtype, matrix.data_ptr(), matrix.shape[1])
-        self.data += _row_matrices(
-            self.encoder, *place, box_rows, halves, 0 if source is None else source.data_ptr()
-        )
+        dtype, address, stride = matrix.dtype, matrix.data_ptr(), matrix.shape[1]
+        row_map = 0 if source is None else source.data_ptr()
+        self.data += _row_matrices(self.encoder, dtype, address, stride, box_rows, halves, row_map)
         return self
 
     def expert_matrices(self, slots: Slots | None, box_rows: int) -> Self:
@@ -65,7 +64,8 @@ class Arguments:
 
 
 @functools.cache
-def _layout(kinds: str) -> struct.Struct:
+def _layout(kinds: str, pointers: int = 0) -> struct.Struct:
+    kinds = "Q" * pointers + kinds
     return struct.Struct(f"{kinds}{-struct.calcsize(kinds) % _ALIGNMENT}x")
 
 

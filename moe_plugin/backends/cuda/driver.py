@@ -85,7 +85,7 @@ def driver_for(device: torch.device, arch: str) -> Driver:
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status:
+    results = function(*arguments)
+    if status := results[0]:
         raise RuntimeError(f"{function.__name__} failed with {status.name}.")
-    return results[0] if results else None
+    return results[1] if len(results) > 1 else None

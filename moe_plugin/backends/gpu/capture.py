@@ -1,5 +1,6 @@
 """What changes while a CUDA graph is being captured: nothing may be copied from the host."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,12 @@ from torch import Tensor
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _is_gpu(device) and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache  # `device.type` formats a new string at each call
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def constant(values: Sequence[int], device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """How GPU kernels find each expert's tensor, in either layout and wherever it lies."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -47,11 +48,10 @@ def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
         tables = _tables(even, base.device)
         contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
     else:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        lowest = min(addresses)
-        base = tensors[addresses.index(lowest)]
-        tables = _tables(tuple(address - lowest for address in addresses), base.device)
-        contiguous = all(tensor.is_contiguous() for tensor in tensors)
+        lowest, uneven = _from_lowest(*map(Tensor.data_ptr, tensors))
+        base = tensors[lowest]
+        tables = _tables(uneven, base.device)
+        contiguous = all(map(Tensor.is_contiguous, tensors))
     distances, coordinates, step, extent, mappable = tables
     reachable = not matrices or (mappable and base.data_ptr() % ALIGNMENT == 0)
     return Slots(base, distances, coordinates, step, extent) if contiguous and reachable else None
@@ -106,6 +106,13 @@ class Writable:
 _known: dict[tuple[Sequence[int], torch.device], _Tables] = {}
 _MOST_KNOWN = 4096  # FSDP can place the experts anew at every step
 _held_by_graphs: dict[int, _Tables] = {}
+
+
+@functools.lru_cache(_MOST_KNOWN)
+def _from_lowest(*addresses: int) -> tuple[int, tuple[int, ...]]:
+    """Which is the lowest, and each one's distance from it."""
+    lowest = min(addresses)
+    return addresses.index(lowest), tuple(address - lowest for address in addresses)
 
 
 def _tables(distances: Sequence[int], device: torch.device) -> _Tables:
