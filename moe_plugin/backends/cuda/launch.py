@@ -47,10 +47,6 @@ class CudaKernels(Unquantised):
         activation = problem.activation
         self.halves = activation.halves
         self.clamp_and_offset = (activation.clamp or 0.0, activation.linear_offset)
-        self.schedules = {
-            name: (counter, problem.num_experts, tile.band)
-            for counter, (name, tile) in enumerate(tiles._asdict().items())
-        }
 
     def group(self, counts: Tensor, num_rows: int) -> PlannedGroups:
         experts = self.problem.num_experts
@@ -134,7 +130,7 @@ class CudaKernels(Unquantised):
             arguments = self._arguments(tile, grad_output, inputs)
             arguments.expert_matrices(dw, PATCH_ROWS)
             # A `Schedule` is padded to its pointer's alignment.
-            arguments.gemm_fields(db, groups.plan, "iii4xi", *self.schedules[name], all(adds))
+            arguments.gemm_fields(db, groups.plan, "iii4xi", *self._schedule(name), all(adds))
             arguments.fields((bias_scale,), "ii", *adds)
             dtypes = [slots.base.dtype for slots in (dw, db) if slots]
             scale = _dtype_of(bias_scale)
@@ -186,7 +182,12 @@ class CudaKernels(Unquantised):
         """Arguments that begin with a `TokenGemm`."""
         weights, biases = weight_slots(projection), bias_slots(projection)
         arguments = self._arguments(self._tile(name), left).expert_matrices(weights, BOX)
-        return arguments.gemm_fields(biases, groups.plan, "iii", *self.schedules[name])
+        return arguments.gemm_fields(biases, groups.plan, "iii", *self._schedule(name))
+
+    def _schedule(self, name: str) -> tuple[int, int, int]:
+        """This GEMM's counter, E, and the band. The self-check changes E after construction."""
+        counter = Tiles._fields.index(name)
+        return counter, self.problem.num_experts, self.tiles[counter].band
 
     def _launch_token_gemm(
         self, name: str, probs: Tensor | None, arguments: Arguments, gathers: bool = False
