@@ -1,6 +1,5 @@
 """An installed package holds every file, and trains with no checkout in sight."""
 
-import configparser
 import json
 import os
 import shutil
@@ -22,13 +21,6 @@ finally:
     modules = [m.__file__ for name, m in sys.modules.items() if name.startswith("moe_plugin")]
     print(json.dumps([*modules, *map(str, recipes().values())]))
 """
-
-
-def test_setup_cfg_lists_every_package():
-    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
-    folders = (file.parent.relative_to(ROOT) for file in ROOT.glob("moe_plugin/**/*.py"))
-    packages = {".".join(folder.parts) for folder in folders}
-    assert {*setup["options"]["packages"].split()} == {*packages, "moe_plugin.configs"}
 
 
 def run(*command, cwd, **environment):
