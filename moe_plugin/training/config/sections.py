@@ -9,6 +9,9 @@ from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.errors import SettingError
 
+# As `data.blend`, this word stands for the demo's data: Python's manual, one byte to a token.
+SAMPLE_TEXT = "sample-text"
+
 
 @dataclass(frozen=True)
 class ExpertsSection:
@@ -22,11 +25,16 @@ class ExpertsSection:
 @dataclass(frozen=True)
 class DataSection:
     sequence_length: PositiveInt = 1024
-    # Prefixes of .bin/.idx files, each perhaps after its weight. None means the sample text.
+    # Prefixes of .bin/.idx files, each perhaps after its weight; or SAMPLE_TEXT.
     blend: str | list[str] | None = None
     # The share of each file's documents to hold out of `blend`, such as 0.01, or a blend apart.
     validation: float | str | list[str] | None = None
     mask_documents: bool = False
+
+    @property
+    def uses_sample_text(self) -> bool:
+        """Runs that were saved with no blend trained on the sample text too."""
+        return self.blend in (SAMPLE_TEXT, None)
 
 
 @dataclass(frozen=True)
