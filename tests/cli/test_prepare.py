@@ -102,7 +102,7 @@ SAVED_AS = {
 def test_a_file_however_it_was_saved(form, name, content, documents):
     assert prepare(SAVED_AS[form](content), name=name) == 0
     assert prepared() == documents
-    assert sorted(os.listdir("out")) == ["v1.0.bin", "v1.0.idx"]
+    assert sorted(os.listdir("out")) == ["v1.0.bin", "v1.0.idx", "v1.0.tokenizer"]
 
 
 @pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.large_string(), "dictionary"], ids=str)

@@ -7,7 +7,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.files import rename, sync, writing
 from moe_plugin.training import ranks
 from moe_plugin.training.config.sections import DataSection
+from moe_plugin.training.data.tokenizer_record import TokenizerRecord, common_record, read_record
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class Corpus:
     # Tells one blend from another wherever its files lie. Checkpoints hold it: it must not change.
     contents: str
     mask_documents: bool
+    # Shared by the training and the validation data. None if no file of either has a record.
+    tokenizer: TokenizerRecord | None
 
 
 class _Files(IndexedDataset):
@@ -54,6 +57,7 @@ class _Survey(NamedTuple):
     documents: int
     tokens: int  # in the part that is used
     fingerprint: bytes  # of the whole file
+    tokenizer: TokenizerRecord | None
 
 
 def open_corpora(data: DataSection, vocab_size: int, folder: Path) -> tuple[Corpus, Corpus | None]:
@@ -71,7 +75,13 @@ def open_corpora(data: DataSection, vocab_size: int, folder: Path) -> tuple[Corp
         training = corpus("data.blend", blend, (0, 1 - share))
         return training, corpus("data.blend", blend, (1 - share, 1))
     training = corpus("data.blend", blend, (0, 1))
-    return training, corpus("data.validation", data.validation, (0, 1)) if data.validation else None
+    if not data.validation:
+        return training, None
+    held_out = corpus("data.validation", data.validation, (0, 1))
+    tokenizer = common_record(
+        {"data.blend": training.tokenizer, "data.validation": held_out.tokenizer}
+    )
+    return replace(training, tokenizer=tokenizer), replace(held_out, tokenizer=tokenizer)
 
 
 def check_tokens(prefix: str, lowest: int, highest: int, vocab_size: int) -> None:
@@ -89,6 +99,9 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
     prefixes, weights = _parse(key, blend)
     ranks.on_each(lambda: _require_files(key, prefixes))  # a node may lack what another has
     surveys = ranks.share_out(lambda prefix: _survey(prefix, part, vocab_size), prefixes)
+    tokenizer = common_record(
+        {prefix: survey.tokenizer for prefix, survey in zip(prefixes, surveys, strict=True)}
+    )
     usable = [survey.tokens > length for survey in surveys]
     for prefix, survey in zip(prefixes, surveys, strict=True):
         if survey.tokens > length:
@@ -106,7 +119,15 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
     if weights:
         contents += " weighted " + ":".join(f"{weight / sum(weights):.6g}" for weight in weights)
     return Corpus(
-        prefixes, weights, part, length, vocab_size, samples, contents, data.mask_documents
+        prefixes,
+        weights,
+        part,
+        length,
+        vocab_size,
+        samples,
+        contents,
+        data.mask_documents,
+        tokenizer,
     )
 
 
@@ -173,7 +194,8 @@ def _survey(prefix: str, part: Part, vocab_size: int) -> _Survey:
     first, last = (round(bound * len(lengths)) for bound in part)  # as Megatron rounds them
     start = read(slice(0, min(tokens, 4096))).astype("<i8").tobytes()
     fingerprint = struct.pack("<QQI", len(lengths), tokens, zlib.crc32(start))
-    return _Survey(len(lengths), int(lengths[first:last].sum(dtype=np.int64)), fingerprint)
+    used = int(lengths[first:last].sum(dtype=np.int64))
+    return _Survey(len(lengths), used, fingerprint, read_record(prefix, len(lengths), tokens))
 
 
 def _stretches(size: int) -> Iterator[slice]:

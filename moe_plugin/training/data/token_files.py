@@ -9,13 +9,16 @@ from pathlib import Path
 from moe_plugin.errors import RunError, SettingError
 from moe_plugin.files import rename, sync
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
+from moe_plugin.training.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
 
 # Enough to keep every core tokenizing, and little enough to hold as Python integers.
 _BATCH_CHARS = 2**22
 
 
 def require_free(prefix: Path) -> None:
-    for path in _paths(prefix):
+    """A record that is left without its data is of no use to any run, and may be replaced."""
+    _, *dataset = _paths(prefix)
+    for path in dataset:
         if os.path.lexists(path):
             raise SettingError(
                 f"{path} exists, and a run may depend on it; remove it, or choose another --output."
@@ -26,22 +29,31 @@ def write_tokens(documents: Iterable[str], tokenizer: DocumentTokenizer, prefix:
     """Returns the number of tokens."""
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
-    with _unfinished(prefix) as (data, index):
+    with _unfinished(prefix) as (record_file, data, index):
         builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
         with contextlib.closing(builder.data_file):
             for batch in _batches(documents):
                 for tokens in tokenizer.encode(batch):
                     builder.add_document(tokens, [len(tokens)])
             builder.finalize(str(index))
-    return sum(builder.sequence_lengths)
+        record = TokenizerRecord(
+            fingerprint=tokenizer.fingerprint,
+            source=tokenizer.source,
+            end_token=tokenizer.end_token,
+            end_id=tokenizer.end_id,
+            documents=len(builder.sequence_lengths),
+            tokens=sum(builder.sequence_lengths),
+        )
+        record_file.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    return record.tokens
 
 
-def _paths(prefix: Path) -> tuple[Path, Path]:
-    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+def _paths(prefix: Path) -> tuple[Path, Path, Path]:
+    return Path(f"{prefix}{RECORD_SUFFIX}"), Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
 @contextlib.contextmanager
-def _unfinished(prefix: Path) -> Iterator[tuple[Path, Path]]:
+def _unfinished(prefix: Path) -> Iterator[tuple[Path, Path, Path]]:
     """Files to write, which then move to the prefix: the index last, as it makes them a dataset."""
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)

@@ -1,27 +1,30 @@
 """A Hugging Face tokenizer, from a file, a folder or the Hub, set to encode whole documents."""
 
+import hashlib
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from moe_plugin.errors import SettingError
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# Text on which normalizers and pre-tokenizers differ. Stored fingerprints depend on it, so it must
+# never change.
+_PROBE = (
+    "The Quick fox's den, isn't it? WE'LL see: camelCase, snake_case & 1234567.89%!",
+    "def f(x):\n\tif x:\r\n        return  [x]  \n\n\nend ",
+    "Zo\u00eb Zoe\u0308 \ufb01n\u00a0\u00b2 \u041c\u0438\u0440 \u4e16\u754c\u3002 \U0001f642",
+)
 
 
 class DocumentTokenizer:
     def __init__(self, source: str, end_token: str | None = None) -> None:
-        try:
-            self._encoder = _load(source)
-        except Exception as error:  # `tokenizers` raises Exception itself
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise SettingError(
-                f"--tokenizer {source} cannot be loaded ({cause}); name a tokenizer.json, or a "
-                "folder or a model on the Hugging Face Hub that has one."
-            ) from error
-
+        self.source = source
+        self._encoder = _load(source, "--tokenizer")
         vocabulary: dict[str, int] = self._encoder.get_vocab()
         end_token = self._encoder.eos_token if end_token is None else end_token
         self.end_token = _usual_end_token(vocabulary) if end_token is None else end_token
@@ -32,6 +35,10 @@ class DocumentTokenizer:
             )
         self.end_id = vocabulary[self.end_token]
         self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
+
+    @property
+    def fingerprint(self) -> str:
+        return _fingerprint(self._encoder)
 
     def encode(self, documents: Sequence[str]) -> list[list[int]]:
         try:
@@ -54,7 +61,41 @@ class DocumentTokenizer:
         return {name: getattr(self._encoder, name) for name in names}
 
 
-def _load(source: str) -> Any:
+def tokenizer_fingerprint(source: str) -> str:
+    """Equal for tokenizers that map text to the same ids, however they were saved.
+
+    The end token, the chat template and the tokens added around a prompt play no part in it.
+    """
+    return _fingerprint(_load(source, "The tokenizer in"))
+
+
+def _fingerprint(encoder: PreTrainedTokenizerBase) -> str:
+    """Hashes behaviour, as the same rules are written differently by each transformers release."""
+    vocabulary = sorted((id_, token) for token, id_ in encoder.get_vocab().items())
+    # The vocabulary's own words bring out differences in the merges.
+    sampled = vocabulary[:: max(1, len(vocabulary) // 4096)]
+    words = [word for _, token in sampled for word in re.findall("[A-Za-z]+", token)]
+    encodings: list[list[int] | None] = []
+    for text in (*_PROBE, " ".join(words), "".join(words)):
+        try:
+            encodings.append(encoder.encode(text, add_special_tokens=False, verbose=False))
+        except Exception:  # A vocabulary with no token for unknown text cannot encode everything.
+            encodings.append(None)
+    return hashlib.sha256(json.dumps([vocabulary, encodings]).encode()).hexdigest()[:16]
+
+
+def _load(source: str, label: str) -> PreTrainedTokenizerBase:
+    try:
+        return _from_pretrained(source)
+    except Exception as error:  # `tokenizers` raises Exception itself.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise SettingError(
+            f"{label} {source} cannot be loaded ({cause}); name a tokenizer.json, or a folder or a "
+            "model on the Hugging Face Hub that has one."
+        ) from error
+
+
+def _from_pretrained(source: str) -> PreTrainedTokenizerBase:
     """As `AutoTokenizer` does, with all that is declared beside tokenizer.json."""
     kind: Any = AutoTokenizer
     path, options = Path(source).expanduser(), {}
