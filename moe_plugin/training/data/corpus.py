@@ -25,11 +25,11 @@ from moe_plugin.training.data.tokenizer_record import TokenizerRecord, common_re
 
 logger = logging.getLogger(__name__)
 
-Part = tuple[float, float]  # from where to where in each file's documents, between 0 and 1
+Part = tuple[float, float]  # A range of each file's documents, as fractions of their number.
 
 # A file is checked in this many evenly spaced stretches, which cover a small one wholly.
 _STRETCHES, _STRETCH = 64, 1 << 18
-# A share that suits a real corpus would not fill one sample from its few dozen documents.
+# The sample text has only a few dozen documents. Stored runs depend on this split of them.
 _LEAST_SHARE_OF_SAMPLE_TEXT = 0.1
 
 
@@ -40,8 +40,8 @@ class Corpus:
     part: Part
     sequence_length: int
     vocab_size: int
-    samples: int  # in an epoch
-    # Tells one blend from another wherever its files lie. Checkpoints hold it: it must not change.
+    samples: int  # In one epoch.
+    # Identifies the blend, wherever its files are. Checkpoints store it, so its form is fixed.
     contents: str
     mask_documents: bool
     # Shared by the training and the validation data. None if no file of either has a record.
@@ -55,14 +55,15 @@ class _Files(IndexedDataset):
 
 class _Survey(NamedTuple):
     documents: int
-    tokens: int  # in the part that is used
-    fingerprint: bytes  # of the whole file
+    tokens: int  # In the part that is used.
+    last_split: float  # The start of the smallest final part that fills one sample, or 0.
+    fingerprint: bytes  # Of the whole file.
     tokenizer: TokenizerRecord | None
 
 
 def open_corpora(data: DataSection, vocab_size: int, folder: Path) -> tuple[Corpus, Corpus | None]:
     """The training data, and the validation data if there is any. Every rank must call it."""
-    blend = [ranks.on_first(lambda: _sample_text(folder))] if data.blend is None else data.blend
+    blend = [ranks.on_first(lambda: _sample_text(folder))] if data.uses_sample_text else data.blend
     corpus = functools.partial(_open, data=data, vocab_size=vocab_size)
     if isinstance(share := data.validation, int | float) and share:
         if not 0 < share < 1:
@@ -70,10 +71,10 @@ def open_corpora(data: DataSection, vocab_size: int, folder: Path) -> tuple[Corp
                 f"data.validation={share} is not valid; give the share of documents to hold out, "
                 "between 0 and 1, or files as in data.blend."
             )
-        if data.blend is None:
+        if data.uses_sample_text:
             share = max(share, _LEAST_SHARE_OF_SAMPLE_TEXT)
-        training = corpus("data.blend", blend, (0, 1 - share))
-        return training, corpus("data.blend", blend, (1 - share, 1))
+        held_out = corpus("data.blend", blend, (1 - share, 1))
+        return corpus("data.blend", blend, (0, held_out.part[0])), held_out
     training = corpus("data.blend", blend, (0, 1))
     if not data.validation:
         return training, None
@@ -98,7 +99,11 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
     length = data.sequence_length
     prefixes, weights = _parse(key, blend)
     ranks.on_each(lambda: _require_files(key, prefixes))  # a node may lack what another has
-    surveys = ranks.share_out(lambda prefix: _survey(prefix, part, vocab_size), prefixes)
+    surveys = ranks.share_out(lambda prefix: _survey(prefix, part, length, vocab_size), prefixes)
+    if part[0] > 0 and all(survey.tokens <= length for survey in surveys):
+        # The share rounds to less than one sample, so hold out the least that fills one.
+        part = (max(survey.last_split for survey in surveys), 1)
+        return _open(key, blend, part, data, vocab_size)
     tokenizer = common_record(
         {prefix: survey.tokenizer for prefix, survey in zip(prefixes, surveys, strict=True)}
     )
@@ -106,8 +111,7 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
     for prefix, survey in zip(prefixes, surveys, strict=True):
         if survey.tokens > length:
             continue
-        is_held_out = part[0] > 0
-        if not (is_held_out and any(usable)):
+        if part[0] == 0:  # Training needs every file, but validation needs only one.
             raise _too_short(prefix, survey, part, length)
         logger.info("%s is too small to have a part in validation", prefix)
     prefixes, surveys = [*compress(prefixes, usable)], [*compress(surveys, usable)]
@@ -161,7 +165,7 @@ def _require_files(key: str, prefixes: list[str]) -> None:
             )
 
 
-def _survey(prefix: str, part: Part, vocab_size: int) -> _Survey:
+def _survey(prefix: str, part: Part, sequence_length: int, vocab_size: int) -> _Survey:
     try:
         # The index's arrays are valid only for as long as this object lives.
         dataset = _Files(prefix, mmap=False)
@@ -195,7 +199,17 @@ def _survey(prefix: str, part: Part, vocab_size: int) -> _Survey:
     start = read(slice(0, min(tokens, 4096))).astype("<i8").tobytes()
     fingerprint = struct.pack("<QQI", len(lengths), tokens, zlib.crc32(start))
     used = int(lengths[first:last].sum(dtype=np.int64))
-    return _Survey(len(lengths), used, fingerprint, read_record(prefix, len(lengths), tokens))
+    record = read_record(prefix, len(lengths), tokens)
+    return _Survey(len(lengths), used, _last_split(lengths, sequence_length), fingerprint, record)
+
+
+def _last_split(lengths: np.ndarray, sequence_length: int) -> float:
+    tokens = 0
+    for first in reversed(range(len(lengths))):
+        tokens += int(lengths[first])
+        if tokens > sequence_length:
+            return first / len(lengths)
+    return 0
 
 
 def _stretches(size: int) -> Iterator[slice]:
@@ -206,16 +220,16 @@ def _stretches(size: int) -> Iterator[slice]:
 def _too_short(prefix: str, survey: _Survey, part: Part, length: int) -> SettingError:
     what, remedy = f"{prefix}.bin", "lower it, or leave the file out"
     if part != (0, 1):
-        what = f"what data.validation {'holds out' if part[0] else 'leaves'} of {what}"
-        remedy = f"change the share of its {survey.documents} documents, or validate on other files"
+        what = f"what data.validation leaves of the {survey.documents} documents in {what}"
+        remedy = "add documents, lower that share, set it to 0, or validate on other files"
     return SettingError(
         f"data.sequence_length={length} is longer than the data: {what} has {survey.tokens} "
         f"tokens; {remedy}."
     )
 
 
-def _damaged(fault: str) -> SettingError:
-    return SettingError(f"{fault}; copy or prepare the .bin and .idx files again.")
+def _damaged(problem: str) -> SettingError:
+    return SettingError(f"{problem}; copy or prepare the .bin and .idx files again.")
 
 
 def _sample_text(folder: Path) -> str:

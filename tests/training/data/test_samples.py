@@ -84,6 +84,15 @@ def test_held_out_documents_are_never_trained_on(tmp_path):
     assert (set(held_out), len(held_out)) == ({8, 9}, 4)
 
 
+def test_a_share_of_less_than_one_sample_holds_out_the_fewest_documents_that_fill_one(tmp_path):
+    documents = [*([document] * 12 for document in range(9)), [9] * 3, [10]]
+    prefix = write_corpus(tmp_path / "eleven", documents)
+    [(trained, held_out)] = on_ranks(1, first_tokens, tmp_path, prefix, 0, 50, validation=0.01)
+    assert set(trained) == set(range(8))
+    assert 8 in held_out
+    assert set(held_out) <= {8, 9, 10}
+
+
 def test_a_file_too_small_to_hold_any_out_is_only_trained_on(tmp_path, corpora):
     ten = write_corpus(tmp_path / "ten", [[document] * 12 for document in range(10)])
     blend = [1, corpora[1], 1, ten]
@@ -129,6 +138,7 @@ def refusals(folder, sections):
 
 def test_bad_data_is_refused_on_every_rank(tmp_path):
     good = write_corpus(tmp_path / "good", [range(100), range(100)])
+    one = write_corpus(tmp_path / "one", [range(100)])
 
     def spoilt(suffix, change):
         prefix = write_corpus(tmp_path / f"bad{len(os.listdir(tmp_path))}", [range(100)] * 3)
@@ -163,7 +173,7 @@ def test_bad_data_is_refused_on_every_rank(tmp_path):
         (("",), "data.blend is empty"),
         ((good, "missing"), "data.validation needs missing.bin"),
         ((good, 5.0), "data.validation=5.0 is not valid"),
-        ((good, 0.01), f"what data.validation holds out of {good}.bin has 0"),
+        ((one, 0.01), f"what data.validation leaves of the 1 documents in {one}.bin has 0"),
     ]
     first, second = on_ranks(2, refusals, tmp_path, [section for section, _ in cases])
     assert first == second
