@@ -10,7 +10,8 @@ from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE, Record
 from moe_plugin.training.config.attention import Latent, Yarn
 from moe_plugin.training.config.megatron_config import GPTOptions
 
-Model = dict[str, Any]
+Model = dict[str, Any]  # a `model` section
+Json = dict[str, Any]  # such as a config.json
 
 _DEFAULTS: Model = {
     field.name: None if field.default is dataclasses.MISSING else field.default

@@ -21,11 +21,11 @@ from moe_plugin.training import checkpoint
 from moe_plugin.training.checkpoint import storage
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
 from moe_plugin.training.weights import published
-from moe_plugin.training.weights.architecture import Model, canonical
-from moe_plugin.training.weights.families import Family, Json, config_of
+from moe_plugin.training.weights.architecture import Json, Model, canonical
+from moe_plugin.training.weights.families import Family, family_of
 from moe_plugin.training.weights.origin import companions_in, kept_beside, model_of_run
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
-from moe_plugin.training.weights.tensors import Address, Rule, rules
+from moe_plugin.training.weights.tensors import Address, Rule
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,9 @@ def export(
     checkpoint.require_known_format(folder, ours)
     model, written = model_of_run(folder, settings := ours.get("settings", {}))
     _check_routing(written)
-    family, config = config_of(model)
-    source, table = Saved(folder), rules(family.name, model := canonical(model))
+    family = family_of(model)
+    config = family.to_config(model)
+    source, table = Saved(folder), dict(family.rules(model := canonical(model)))
     source.require_only(table)
     words, kept = tokenizer and DocumentTokenizer(tokenizer), kept_beside(folder)
     length = settings.get("order", {}).get("data.sequence_length", 4096)

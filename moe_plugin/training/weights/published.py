@@ -11,10 +11,10 @@ import transformers
 from torch import Tensor
 
 from moe_plugin.errors import SettingError
-from moe_plugin.training.weights.architecture import Model, canonical
-from moe_plugin.training.weights.families import Json, family_named, model_of
+from moe_plugin.training.weights.architecture import Json, Model, canonical
+from moe_plugin.training.weights.families import FAMILIES, family_named, model_of
 from moe_plugin.training.weights.source import Source, say_left_out
-from moe_plugin.training.weights.tensors import Address, rules
+from moe_plugin.training.weights.tensors import Address
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 # What is kept with a run, and exported with its weights.
@@ -74,7 +74,7 @@ class Published(Source):
         self._files = _files_by_tensor(folder)
         self._block = (config.get("quantization_config") or {}).get("weight_block_size")
         stacked = any(name.endswith(".experts.gate_up_proj") for name in self._files)
-        self._rules = rules(config["model_type"], canonical(model), stacked)
+        self._rules = dict(FAMILIES[config["model_type"]].rules(canonical(model), stacked))
         self.addresses = self._rules.keys()
         self._check_names(config["num_hidden_layers"])
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from moe_plugin.cli import main
 from tests.support.families import tiny_model
@@ -19,6 +20,13 @@ CONFIG = Path(__file__).with_name("no_model.yaml")
 def publish(folder, family="qwen3_moe", shard="60KB", **changes):
     (model := tiny_model(family, **changes)).save_pretrained(folder, max_shard_size=shard)
     return model
+
+
+def save_tokenizer(folder):
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate("_.abcd")}, "_"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".")
+    tokenizer.save_pretrained(folder)
 
 
 def load(folder):

@@ -1,15 +1,12 @@
-"""`moe-plugin export`, and the README's way from text to generation."""
+"""`moe-plugin export`."""
 
 import os
 import re
-import shlex
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from moe_plugin.errors import SettingError
 from moe_plugin.training.config import load_config
@@ -17,7 +14,7 @@ from moe_plugin.training.weights import export as exporting
 from moe_plugin.training.weights import families, origin
 from tests.support.families import loss_of
 from tests.support.ranks import on_ranks
-from tests.support.training import ROOT, TINY, checkpoint, files_in, made_once, read_metrics, train
+from tests.support.training import TINY, checkpoint, files_in, made_once, read_metrics, train
 from tests.training.checkpoint.test_old_runs import unpack
 from tests.training.weights.support import (
     command,
@@ -25,6 +22,7 @@ from tests.training.weights.support import (
     export,
     load,
     publish,
+    save_tokenizer,
     start,
     tensors_in,
 )
@@ -36,41 +34,6 @@ def run(tmp_path_factory):
         train(1, folder, "training.steps=0", "model.add_bias_linear=false")
 
     return made_once(tmp_path_factory, "a run to export", make)
-
-
-def save_tokenizer(folder):
-    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate("_.abcd")}, "_"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".")
-    tokenizer.save_pretrained(folder)
-
-
-def command_in(folder, *arguments):
-    os.chdir(folder)
-    return command_here(*arguments)
-
-
-@pytest.mark.smoke
-def test_the_readmes_four_commands(tmp_path, monkeypatch, capsys):
-    text = re.search(r"```sh\n(moe-plugin prepare.*?)```", (ROOT / "README.md").read_text(), re.S)[
-        1
-    ]
-    lines = text.replace("\\\n", "").replace("Qwen/Qwen3-30B-A3B", "in").splitlines()
-    prepare, training, exported, generate = (shlex.split(line) for line in lines)
-    monkeypatch.chdir(tmp_path)
-    publish("in", dtype=torch.bfloat16)
-    save_tokenizer("in")
-    Path("corpus.txt").write_text("a b c d " * 400)
-    small = ("data.sequence_length=16", "data.validation=null", "training.eval_interval=null")
-    small += ("training.steps=30", "training.global_batch_size=2", "training.lr_warmup_steps=0")
-    small += ("model.expert_model_parallel_size=1", "model.pipeline_model_parallel_size=1")
-    training = ["train", *training[1:], *small, "optimizer.lr=2e-2"]
-    for arguments in (prepare[1:], training, exported[1:]):
-        [(status, said)] = on_ranks(1, command_in, tmp_path, *arguments)
-        assert status == 0, said
-    assert generate[:2] == ["python", "-c"]
-    exec(generate[2].replace("Once", "a b"))
-    assert "a b c d a b c d" in capsys.readouterr().out
 
 
 def test_a_run_of_the_first_release(tmp_path):
@@ -99,9 +62,8 @@ def test_a_model_that_no_family_has_is_refused_by_its_setting(tmp_path, name):
     [
         ("small", (), "qwen3_moe|mixtral"),
         ("olmoe-1b-7b", (), "qwen3_moe"),
-        ("gpt-oss-style", (), "gpt_oss"),
+        ("gpt-oss-20b", (), "gpt_oss"),
         ("deepseek-v3", (), "deepseek_v3"),
-        ("deepseek-style", (), "None of"),
         ("deepseek-v3", ("moe_router_group_topk=2",), "moe_router_group_topk is 2"),
         ("deepseek-v3", ("layernorm_epsilon=1e-5",), "attention_latent_norm_epsilon is 1e-05"),
         ("mixtral-8x7b", ("normalization=LayerNorm",), "normalization is LayerNorm"),
@@ -114,7 +76,7 @@ def test_a_model_that_no_family_has_is_refused_by_its_setting(tmp_path, name):
 def test_which_family_expresses_a_model(recipe, changes, outcome):
     model = origin._typed(load_config(recipe, [f"model.{each}" for each in changes]).model)
     try:
-        found = families.config_of(model)[0].name
+        found = families.family_of(model).name
     except SettingError as error:
         found = str(error)
     assert re.fullmatch(outcome, found) or (found.startswith("None of") and outcome in found)

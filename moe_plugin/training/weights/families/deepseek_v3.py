@@ -1,0 +1,76 @@
+"""DeepSeek-V3: latent attention, shared experts, and sigmoid routing in groups, with a bias."""
+# ruff: noqa: RUF012  (the tables are constants)
+
+from collections.abc import Iterator
+from typing import Any
+
+from moe_plugin.training.weights.architecture import Json, Model
+from moe_plugin.training.weights.families.family import Family
+
+
+class DeepseekV3(Family):
+    name, model_class = "deepseek_v3", "DeepseekV3ForCausalLM"
+    keys = {ours: theirs for ours, theirs in Family.keys.items() if theirs != "head_dim"} | {
+        "ffn_hidden_size": "intermediate_size",
+        "moe_ffn_hidden_size": "moe_intermediate_size",
+        "num_moe_experts": "n_routed_experts",
+        "moe_router_topk_scaling_factor": "routed_scaling_factor",
+        "q_lora_rank": "q_lora_rank",
+        "kv_lora_rank": "kv_lora_rank",
+        "qk_head_dim": "qk_nope_head_dim",
+        "qk_pos_emb_head_dim": "qk_rope_head_dim",
+        "v_head_dim": "v_head_dim",
+    }
+    fixed_model = Family.fixed_model | {
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "attention_latent_norm_epsilon": 1e-6,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+    }
+    fixed_config = Family.fixed_config | {"attention_bias": False, "rope_interleave": True}
+    attention = {
+        "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
+        "self_attention.q_layernorm": "self_attn.q_a_layernorm",
+        "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
+        "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
+        "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
+        "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
+        "self_attention.linear_proj": "self_attn.o_proj",
+    }
+    moe = Family.moe | {
+        "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
+        "mlp.shared_experts.linear_fc1": "mlp.shared_experts.gate_proj mlp.shared_experts.up_proj",
+        "mlp.shared_experts.linear_fc2": "mlp.shared_experts.down_proj",
+    }
+
+    def read_settings(self, config: Json) -> Model:
+        dense, layers = config["first_k_dense_replace"], range(config["num_hidden_layers"])
+        model = {
+            "moe_layer_freq": [int(layer >= dense) for layer in layers],
+            "moe_shared_expert_intermediate_size": config["moe_intermediate_size"]
+            * config["n_shared_experts"],
+        }
+        # transformers ranks a group by its two best experts, and Megatron by its topk // chosen.
+        groups, chosen = config["n_group"], config["topk_group"]
+        if groups != chosen and config["num_experts_per_tok"] // chosen == 2:
+            model |= {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
+        return model
+
+    def write_settings(self, model: Model) -> Json:
+        shared = model["moe_shared_expert_intermediate_size"] or 0
+        return {
+            "first_k_dense_replace": model["moe_layer_freq"].count(0),
+            "n_shared_experts": max(1, shared // model["moe_ffn_hidden_size"]),
+            "n_group": model["moe_router_num_groups"] or 1,
+            "topk_group": model["moe_router_group_topk"] or 1,
+            "norm_topk_prob": model["moe_router_topk"] > 1,  # as Megatron decides
+            "num_nextn_predict_layers": 0,
+        }
+
+    def requirements(self, config: Json, ours: Json) -> Iterator[tuple[str, Any, Any]]:
+        yield from super().requirements(config, ours)
+        yield "norm_topk_prob", config["norm_topk_prob"], ours["norm_topk_prob"]
+        yield "q_lora_rank", config["q_lora_rank"], config["q_lora_rank"] or "a rank"
+        if ours["n_group"] == 1:
+            yield "topk_group", config["topk_group"], config["n_group"]

@@ -1,0 +1,35 @@
+"""Qwen3-MoE: a norm on each head's queries and keys, and optional dense layers."""
+# ruff: noqa: RUF012  (the tables are constants)
+
+from moe_plugin.training.weights.architecture import Json, Model
+from moe_plugin.training.weights.families.family import Family
+
+
+class Qwen3Moe(Family):
+    name, model_class = "qwen3_moe", "Qwen3MoeForCausalLM"
+    keys = Family.keys | {
+        "ffn_hidden_size": "intermediate_size",
+        "moe_ffn_hidden_size": "moe_intermediate_size",
+    }
+    fixed_model = Family.fixed_model | {"qk_layernorm": True}
+    fixed_config = Family.fixed_config | {"attention_bias": False}
+    defaults = {"decoder_sparse_step": 1}
+    attention = Family.attention | {
+        "self_attention.q_layernorm": "self_attn.q_norm",
+        "self_attention.k_layernorm": "self_attn.k_norm",
+    }
+
+    def read_settings(self, config: Json) -> Model:
+        step, dense = config["decoder_sparse_step"], config["mlp_only_layers"] or ()
+        layers = range(config["num_hidden_layers"])
+        return super().read_settings(config) | {
+            "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in layers],
+            "moe_router_pre_softmax": not config["norm_topk_prob"],
+        }
+
+    def write_settings(self, model: Model) -> Json:
+        return super().write_settings(model) | {
+            "mlp_only_layers": [n for n, moe in enumerate(model["moe_layer_freq"]) if not moe],
+            "norm_topk_prob": not model["moe_router_pre_softmax"],
+            "use_sliding_window": bool(model["window_size"]),
+        }
