@@ -30,17 +30,22 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GPTOptions:
-    """The keys of `model` that are arguments of `GPTModel`, not fields of its config."""
+    """The keys of `model` that describe the whole `GPTModel` and are not fields of its config."""
 
     vocab_size: Size
     position_embedding_type: Literal["rope", "yarn", "learned_absolute", "none"] = "rope"
     rotary_base: PositiveInt = 10000
     rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
     share_embeddings_and_output_weights: bool = False
+    moe_aux_loss_across_layers: bool = False
 
     def as_arguments(self, latent: bool) -> dict[str, Any]:
-        """Latent attention turns its own positions, and refuses the model's YaRN."""
-        return asdict(self) | ({"position_embedding_type": "rope"} if latent else {})
+        """The arguments of `GPTModel`."""
+        arguments = asdict(self)
+        del arguments["moe_aux_loss_across_layers"]
+        if latent:  # Latent attention applies YaRN itself, and refuses the model's.
+            arguments["position_embedding_type"] = "rope"
+        return arguments
 
 
 MODEL_OPTIONS = (GPTOptions, Yarn, Latent)
