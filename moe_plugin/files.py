@@ -4,24 +4,34 @@ import contextlib
 import errno
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from moe_plugin.errors import RunError
 
 
+@contextlib.contextmanager
+def staged(*paths: Path, overwrite: bool = True) -> Iterator[list[Path]]:
+    """Yield a draft's path for each of `paths`, which are files or folders with one parent.
+
+    When the block ends, the drafts are synced to the disk and renamed to `paths`, in that order.
+    An error removes them. A kill leaves them in a folder `NAME.*.partial` beside the first path.
+    """
+    first = paths[0]
+    with tempfile.TemporaryDirectory(".partial", f"{first.name}.", first.parent) as scratch:
+        drafts = [Path(scratch, path.name) for path in paths]
+        yield drafts
+        sync(*Path(scratch).rglob("*"))
+        for path in paths:
+            if not overwrite and os.path.lexists(path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+        for draft, path in zip(drafts, paths, strict=True):
+            rename(draft, path)
+
+
 def replace_file(path: Path, content: bytes, contested: bool = False) -> None:
-    """`contested` if others may write it too. If not, the next call clears a kill's litter."""
-    partial = path.with_name(f"{path.name}{f'.{uuid.uuid4().hex}' * contested}.partial")
-    try:
-        partial.write_bytes(content)
-        sync(partial)
-        rename(partial, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise
+    with staged(path) as [draft]:
+        draft.write_bytes(content)
 
 
 def rename(source: Path, target: Path) -> None:

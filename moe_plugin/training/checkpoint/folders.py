@@ -124,7 +124,9 @@ def commit(partial: Path, step: int, keep: int | None) -> Path:
 
 
 def clear_partial(root: Path) -> None:
-    for path in root.glob(f"{_PARTIAL}_*{'[0-9]' * 7}"):
+    """Remove what interrupted saves, removals and updates of the tracker have left."""
+    unfinished = root.glob(f"{_PARTIAL}_*{'[0-9]' * 7}")
+    for path in (*unfinished, *root.glob(f"{TRACKER}.*.partial")):
         if path.is_symlink():  # a checkpoint that was linked in belongs to someone else
             path.unlink()
         else:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -123,7 +124,7 @@ def record_disk_order(folder):
     os.fsync = watched_fsync
     sys.addaudithook(lambda event, paths: event == "os.rename" and order.append(f"move {paths[0]}"))
     train_here(folder, *RUN, "training.steps=3")
-    return [entry.replace(f"{folder}/", "") for entry in order]
+    return [re.sub(r"\.\w+\.partial/.*", ".partial", e.replace(f"{folder}/", "")) for e in order]
 
 
 def test_each_thing_is_on_the_disk_before_the_next_relies_on_it(started):
