@@ -14,7 +14,6 @@ from moe_plugin.files import replace_file, writing
 from moe_plugin.training import ranks
 from moe_plugin.training.config import Config, was_written_by_a_run
 from moe_plugin.training.config.sections import TrainingSection
-from moe_plugin.training.config.yaml_text import as_a_number
 from moe_plugin.training.metrics.reporter import last_step
 
 logger = logging.getLogger(__name__)
@@ -53,12 +52,6 @@ def check_fresh_start(folder: Path, training: TrainingSection) -> None:
         raise SettingError(
             f"{folder} has reached step {reached}, but {link} leads to {link.readlink()}, which "
             "has no checkpoint; mount its disk, or remove metrics.jsonl to start afresh."
-        )
-    misread = as_a_number(training.output_dir)
-    if misread and any(Path(misread).glob("checkpoints/iter_*")):
-        raise SettingError(
-            f"An earlier release took training.output_dir={training.output_dir} for a number, and "
-            f"there is a run in {misread}. Name that folder to resume it, or move it away."
         )
 
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +13,6 @@ from tests.support.ranks import on_ranks
 from tests.support.training import (
     TINY,
     checkpoint,
-    files_in,
     made_once,
     read_metrics,
     refusal_here,
@@ -108,15 +105,3 @@ def test_pruning_counts_only_the_history_that_the_run_follows(tmp_path, from_an_
     assert save(tmp_path, 4, previous=2, keep=3) == [1, 2, 3, 4, 5, 6]
     assert save(tmp_path, 8, previous=4, keep=3) == [2, 3, 4, 5, 6, 8]
     assert save(tmp_path, 12, previous=8, keep=2) == [8, 12]
-
-
-def refusal_in(folder, name):
-    os.chdir(folder)
-    return refusal_here(name, *RUN)
-
-
-def test_a_run_that_an_earlier_release_put_in_a_misread_folder_is_not_started_again(run, tmp_path):
-    before = files_in(old := run.rename(tmp_path / "202401051200"))
-    [message] = on_ranks(1, refusal_in, tmp_path, Path("20240105_1200"))
-    assert "there is a run in 202401051200. Name that folder to resume it" in message
-    assert files_in(old) == before
