@@ -19,11 +19,13 @@ from moe_plugin.megatron.compat import mathematics, repairs
 from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
 from moe_plugin.megatron.settings import megatron_runs_wgrad
 from moe_plugin.megatron.versions import megatron_at_least
+from moe_plugin.training.balancing import balance_across_layers
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import MegatronConfig, megatron_refusals
 from moe_plugin.training.config.sections import ExpertsSection
 from moe_plugin.training.document_mask import mask_documents
 from moe_plugin.training.step import connect_schedule
+from moe_plugin.training.vocabulary import mask_vocabulary_padding, padded_vocab_size
 
 
 def build_model(config: Config, megatron: MegatronConfig) -> list[DistributedDataParallel]:
@@ -60,6 +62,9 @@ def _chunk(config: Config, megatron: MegatronConfig, stage: int | None) -> GPTMo
     if not transformer.fp8:  # which the experts would read for themselves
         experts = dataclasses.replace(experts, fp8=megatron.experts_fp8)
     place = {"ignore_virtual": False, "vp_stage": stage}
+    arguments = megatron.gpt.as_arguments(transformer.multi_latent_attention)
+    vocab_size = megatron.gpt.vocab_size
+    arguments["vocab_size"] = padded_vocab_size(vocab_size, transformer.tensor_model_parallel_size)
     model = GPTModel(
         config=transformer,
         transformer_layer_spec=_block_spec(experts, transformer, stage),
@@ -67,8 +72,11 @@ def _chunk(config: Config, megatron: MegatronConfig, stage: int | None) -> GPTMo
         pre_process=parallel_state.is_pipeline_first_stage(**place),
         post_process=parallel_state.is_pipeline_last_stage(**place),
         vp_stage=stage,
-        **megatron.gpt.as_arguments(transformer.multi_latent_attention),
+        **arguments,
     )
+    mask_vocabulary_padding(model, vocab_size)
+    if megatron.gpt.moe_aux_loss_across_layers:
+        balance_across_layers(model)
     if config.data.mask_documents:
         mask_documents(model)
     repairs.repair_stock_experts(model)
