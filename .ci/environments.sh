@@ -24,6 +24,15 @@ install_te_releases() {
   done
 }
 
+# Each NVRTC of CUDA 12, with the bindings that load it.
+install_cuda_12() {
+  local version
+  install_aside "$current" cuda-12/bindings --no-deps cuda-bindings==12.9.4 >/dev/null
+  for version in "$@"; do
+    install_aside "$current" "cuda-12/$version" "nvidia-cuda-nvrtc-cu12==$version" >/dev/null
+  done
+}
+
 find_python_3_12() {
   local python
   for python in python3.12 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
@@ -45,6 +54,7 @@ install_current_stack() {
   install_aside "$current" bridge --no-deps megatron-bridge==0.8.0 peft==0.21.0 \
     accelerate==1.16.0 >/dev/null
   install_te_releases 2.17.0 2.21.0
+  install_cuda_12 12.8.93
 }
 
 install_into_current() {
@@ -54,7 +64,7 @@ install_into_current() {
 test_current() {
   PYTHON=$current MOE_PLUGIN_TEST_TE=$extras/te-current MOE_PLUGIN_TEST_CUTE=$extras/cute \
     MOE_PLUGIN_TEST_TE_RELEASES=$extras/te-releases MOE_PLUGIN_TEST_BRIDGE=$extras/bridge \
-    test_quietly "$@"
+    MOE_PLUGIN_TEST_CUDA_12=$extras/cuda-12 test_quietly "$@"
 }
 
 test_quietly() {

@@ -31,7 +31,10 @@ test_with() {
 failed=()
 for part in "$@"; do
   case $part in
-    cases) test_current -m exhaustive --ignore tests/backends/te || failed+=(cases) ;;
+    cases)
+      install_cuda_12 12.3.107 12.6.77
+      test_current -m exhaustive --ignore tests/backends/te || failed+=(cases)
+      ;;
     te)
       install_te_releases 2.13.0 2.15.0 2.16.0
       test_current -m '' tests/backends/te/test_releases.py || failed+=(te)

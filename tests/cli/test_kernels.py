@@ -36,6 +36,7 @@ ARCHITECTURES = {
     "sm_120": ({"HMMA", "UTMALDG"}, 99 * 1024),
 }
 MAIN = ["sm_80", "sm_90", "sm_100", "gfx942"]
+CUDA_12 = os.environ.get("MOE_PLUGIN_TEST_CUDA_12")  # .ci/environments.sh fills this folder
 
 
 def kernels(*arguments, backend="triton"):
@@ -68,6 +69,34 @@ def test_cuda(arch, capsys):
     header, *rows = map(str.split, capsys.readouterr().out.splitlines())
     assert header[:3] == ["arch", "kernel", "registers"]
     assert [(row[0], row[3]) for row in rows] == [(arch, "0")] * 8
+
+
+ON_CUDA_12 = """
+import ctypes, sys
+from cuda.bindings import nvrtc
+
+# The bindings keep the NVRTC that they first find loaded, and torch would load its own.
+ctypes.CDLL("libnvrtc.so.12")
+_, major, minor = nvrtc.nvrtcVersion()
+assert sys.argv[1].startswith(f"{major}.{minor}."), (major, minor)
+
+from moe_plugin.cli import main
+
+sys.exit(main(["kernels", "--backend", "cuda", "--json", "--arch", "sm_90"]))
+"""
+
+
+@pytest.mark.current
+@pytest.mark.skipif(not CUDA_12, reason="MOE_PLUGIN_TEST_CUDA_12 is unset; .ci/run sets it")
+@pytest.mark.parametrize("version", ["12.8.93", *map(exhaustive, ["12.3.107", "12.6.77"])])
+def test_cuda_12_serialises_no_wgmma(version):
+    """The CUDA 12 builds of torch bring these assemblers, which give up sooner than CUDA 13's."""
+    environment = os.environ | {
+        "PYTHONPATH": f"{CUDA_12}/bindings{os.pathsep}{ROOT}",
+        "LD_LIBRARY_PATH": f"{CUDA_12}/{version}/nvidia/cuda_nvrtc/lib",
+    }
+    output = subprocess.check_output([sys.executable, "-c", ON_CUDA_12, version], env=environment)
+    assert_cuda_kernels_are_sound(json.loads(output), ["sm_90"])
 
 
 @pytest.mark.exhaustive

@@ -219,11 +219,11 @@ class HopperLoop {
       Epilogue epilogue{{op, next.tile, place, staging}};
       epilogue.begin();
       epilogue.fetch_ahead();
-      // The first product ignores the sums, but the assembler cannot tell, and keeps their
-      // registers from the last epilogue unless they are written. Only the heavy epilogues need
-      // those.
+      // The first product ignores the sums, but the assembler cannot tell. If they were left
+      // unwritten, it would keep their registers live through the previous epilogue, and in
+      // CUDA 12.3 to 12.8 it would also serialise every wgmma (warning C7515).
       typename Tiling::Sums sums;
-      if constexpr (Op::INPUT_BUFFERS > 0) memset(&sums, 0, sizeof(sums));
+      memset(&sums, 0, sizeof(sums));
       // Waiting its turn also keeps a warpgroup from mistaking an earlier lap of a stage for its
       // own.
       if (PINGPONG && i > 0) ptx::wait(barrier(TURN, group), (i - 1) / 2 % 2);
