@@ -46,6 +46,7 @@ class Device:
     num_sms: int
     schedule: Schedule
     launched: list[Kernel] = field(default_factory=list)
+    stops_at_assertions: bool = True  # as a GPU does, by the next synchronisation
     # What the driver cannot know about the next launch.
     extents: list[Extent] = field(default_factory=list)
     packed_bytes: int = 0
@@ -80,5 +81,9 @@ class Device:
         )
         run_grid = build.runtime().run_grid
         run_grid.restype = ctypes.c_char_p
+        assertion = ctypes.c_char_p.in_dll(build.runtime(), "failed_assertion")
+        assertion.value = None
         if message := run_grid(ctypes.byref(launch)):
             raise KernelFault(f"{kernel.name}, {self.schedule.name} schedule: {message.decode()}")
+        if assertion.value and self.stops_at_assertions:
+            raise RuntimeError(f"device-side assert in {kernel.name}: {assertion.value.decode()}")

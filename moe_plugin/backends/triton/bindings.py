@@ -27,7 +27,9 @@ class Bindings:
 
         shared = {"E": problem.num_experts, "TILE_M": tiles.linear.m}
         padded = 1 << (problem.num_experts - 1).bit_length()
-        self.plan = Kernel("plan", plan_kernel, PADDED_E=padded, **shared)
+        # `debug` keeps the kernel's assertions, and by default would add one to every integer sum.
+        asserting = {"debug": True, "sanitize_overflow": False}
+        self.plan = Kernel("plan", plan_kernel, PADDED_E=padded, **shared, **asserting)
         self.probs_grad = Kernel(
             "probs_grad", probs_grad_kernel, H=self.hidden, PARTIALS=partials, num_warps=8, **shared
         )

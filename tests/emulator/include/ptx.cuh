@@ -66,6 +66,7 @@ void sync_block();
 void sync_cluster();
 bool elect();
 u32 atomic_increment(u32* counter, u32 last);
+void require(bool holds, const char* message);
 
 float exp2(float x);
 float reciprocal(float x);

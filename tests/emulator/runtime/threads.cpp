@@ -7,6 +7,16 @@ int ptx::thread() { return self->thread; }
 int ptx::block() { return self->block; }
 int ptx::blocks() { return launch->blocks; }
 
+// The first assertion of a launch to fail, or null. The grid runs on, which is the worst that a GPU
+// can do before it stops.
+extern "C" {
+[[gnu::visibility("default")]] const char* failed_assertion;
+}
+
+void ptx::require(bool holds, const char* message) {
+  if (!holds && !failed_assertion) failed_assertion = message;
+}
+
 void ptx::sync_warp() {
   self->warp->meet("bar.warp.sync", nullptr, [] { synchronize(self->warp->threads); });
 }

@@ -1,4 +1,7 @@
-// One warp for each expert writes its clamped count, its place by size, and its row tiles.
+// One warp for each expert writes its count, its place by size, and its row tiles.
+//
+// The host never sees the counts, so this kernel asserts that they are valid. It also clamps them,
+// so that staying within the buffers does not depend on how soon a failed assertion stops the GPU.
 #include "plan.cuh"
 
 struct Arguments {
@@ -52,5 +55,9 @@ extern "C" __global__ void __launch_bounds__(WARP) NAME(const Arguments argument
     ptx::store(plan->spans() + rank, Span{expert, start, size});
     const bool ends_the_rows = wanted_start <= rows && (size < count || expert == experts - 1);
     if (ends_the_rows) ptx::store(plan, Plan{first_tile + tiles, start + size, busy_experts, {}});
+
+    const i64 given = ptx::load(raw_counts + expert);
+    ptx::require(given >= 0, "tokens_per_expert must not be negative");
+    ptx::require(given <= size, "tokens_per_expert must not sum to more than the rows of x");
   }
 }

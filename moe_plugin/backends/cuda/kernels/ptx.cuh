@@ -23,6 +23,12 @@ DEVICE T shuffle(T value, int lane) {
 // Adds one, or wraps to zero from `last`, and returns what was there.
 DEVICE u32 atomic_increment(u32* counter, u32 last) { return atomicInc(counter, last); }
 
+// A device-side assertion, which `NDEBUG` does not remove. If it fails, the driver prints the
+// message, and the host's next synchronisation raises.
+DEVICE void require(bool holds, const char* message) {
+  if (!holds) __assertfail(message, "moe_plugin", 0, "cuda backend", sizeof(char));
+}
+
 // ---- Arithmetic
 
 DEVICE float exp2(float x) {

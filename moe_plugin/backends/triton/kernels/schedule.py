@@ -17,7 +17,10 @@ def plan_kernel(
     PADDED_E: tl.constexpr,
     TILE_M: tl.constexpr,
 ) -> None:
-    """One program per expert writes its clamped count, row offsets, place by size and row tiles.
+    """One program per expert writes its count, row offsets, place by size and row tiles.
+
+    The host never sees the counts, so this kernel asserts that they are valid. It also clamps them,
+    so that staying within the buffers does not depend on how soon a failed assertion stops the GPU.
 
     `row_tiles` holds the number of tiles, then (expert, first row, rows) for each. `tile_offsets`,
     unless it is None, is to row tiles what `offsets` is to rows.
@@ -50,6 +53,15 @@ def plan_kernel(
         tl.store(entry, expert, tile < tiles)
         tl.store(entry + 1, start + tile * TILE_M, tile < tiles)
         tl.store(entry + 2, tl.minimum(size - tile * TILE_M, TILE_M), tile < tiles)
+
+    assert_valid_count(tl.load(raw_counts + expert), size)
+
+
+@triton.jit
+def assert_valid_count(given: tl.tensor, clamped: tl.tensor) -> None:
+    """Triton drops these assertions unless the calling kernel is compiled with `debug=True`."""
+    assert given >= 0, "tokens_per_expert must not be negative"
+    assert given <= clamped, "tokens_per_expert must not sum to more than the rows of x"
 
 
 @triton.jit
