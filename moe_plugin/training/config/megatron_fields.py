@@ -1,7 +1,9 @@
 """What the trainer takes for the fields of Megatron's configs, one field at a time."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+import enum
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -13,7 +15,6 @@ from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.validation import shown, typed_values
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_NAMED = {"activation_func": ACTIVATION_FUNCS, torch.dtype: _DTYPES}
 
 # Values that a field may have though it takes no effect, besides its default.
 _IDLE: dict[str, tuple[Any, ...]] = {"mtp_num_layers": (0,), "cuda_graph_scope": (None,)}
@@ -54,7 +55,7 @@ _NARROWED = {name: kind for names, kind in _TYPES.items() for name in names.spli
 
 def typed_section(name: str, values: dict[str, Any], schema: type, *own: type) -> dict[str, Any]:
     """The section's values, for Megatron's `schema` and any of our `own`."""
-    typed = typed_values(name, values, schema, *own, named=_NAMED, narrowed=_NARROWED)
+    typed = typed_values(name, values, schema, *own, retype=_type_in_yaml)
     for key, default in changed_fields(typed, schema).items():
         if f"{name}.{key}" not in NEEDS and typed[key] not in _IDLE.get(key, ()):
             raise SettingError(
@@ -71,3 +72,20 @@ def changed_fields(typed: dict[str, Any], schema: Any) -> dict[str, Any]:
         for field in dataclasses.fields(schema)
     }
     return {key: default for key, default in defaults.items() if typed.get(key, default) != default}
+
+
+def _type_in_yaml(name: str, annotation: Any) -> Any:
+    """YAML refers to a function, a dtype or a member of an enum by its name."""
+    if name == "activation_func":
+        return _one_of(ACTIVATION_FUNCS)
+    options = (annotation, *get_args(annotation))
+    for option in options:
+        if option is torch.dtype:
+            return _one_of(_DTYPES)
+        if isinstance(option, enum.EnumType) and str not in options:
+            return _one_of(option.__members__)
+    return _NARROWED.get(name, annotation)
+
+
+def _one_of(named: Mapping[str, Any]) -> Any:
+    return Annotated[Literal[(*named,)], AfterValidator(lambda name: named[name])]

@@ -1,18 +1,15 @@
 """Checks a YAML section against a dataclass, ours or Megatron's, by its fields' annotations."""
 
 import dataclasses
-import enum
-import re
 import reprlib
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import pydantic
 
 from moe_plugin.errors import SettingError, nearest
 
-_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d+")
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 200, 2
 _OPTIONS = pydantic.ConfigDict(
@@ -47,76 +44,44 @@ def typed_values(
     section: str,
     values: Mapping[str, Any],
     *schemas: type,
-    named: Mapping[Any, Mapping[str, Any]] = {},
-    narrowed: Mapping[str, Any] = {},
+    retype: Callable[[str, Any], Any] = lambda name, annotation: annotation,
 ) -> dict[str, Any]:
-    """The values, converted to the types of the schemas' fields.
-
-    `named` holds objects that YAML refers to by name, under the field or the type that takes them.
-    `narrowed` holds types to use in place of some fields' own.
-    """
-    fields = {
-        field.name: (field, narrowed.get(field.name, hints[field.name]))
-        for schema in schemas
-        for hints in [typing.get_type_hints(schema, include_extras=True)]
-        for field in dataclasses.fields(schema)
-        if field.init and not field.name.startswith("_")
-    }
-    check_keys(section, values, fields)
-    converted: dict[str, Any] = {}
-    for key, (field, annotation) in fields.items():
-        if key not in values:
-            if field.default is field.default_factory is dataclasses.MISSING:
-                raise SettingError(f"{section}.{key} is missing; set it.")
-            continue
-        value = None if is_null(values[key]) else values[key]
-        choices = named.get(key) or _choices(annotation, named)
-        if value is None and field.default is None and "none" not in choices:
-            converted[key] = None
-        else:
-            converted[key] = _convert(f"{section}.{key}", value, annotation, choices)
-    return converted
+    """The values, validated against the schemas' fields. `retype` may replace a field's type."""
+    types = {}
+    for schema in schemas:
+        hints = typing.get_type_hints(schema, include_extras=True)
+        for field in dataclasses.fields(schema):
+            is_required = field.default is field.default_factory is dataclasses.MISSING
+            if is_required and field.name not in values:
+                raise SettingError(f"{section}.{field.name} is missing; set it.")
+            if field.init and not field.name.startswith("_"):
+                annotation = retype(field.name, hints[field.name])
+                types[field.name] = annotation | None if field.default is None else annotation
+    check_keys(section, values, types)
+    return {key: _validated(f"{section}.{key}", value, types[key]) for key, value in values.items()}
 
 
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    if typing.get_origin(annotation) in (typing.Union, type(int | None)):
-        yield from typing.get_args(annotation)
-
-
-def _choices(annotation: Any, named: Mapping[Any, Mapping[str, Any]]) -> Mapping[str, Any]:
-    """The words that a field takes, and what each stands for. Empty if it takes any."""
-    if str in _alternatives(annotation):
-        return {}
-    for option in _alternatives(annotation):
-        if typing.get_origin(option) is Literal:
-            return {str(choice): choice for choice in typing.get_args(option)}
-        if isinstance(option, enum.EnumType):
-            return dict(option.__members__)
-        if isinstance(option, type) and option in named:
-            return named[option]
-    return {}
-
-
-def _convert(name: str, value: Any, annotation: Any, choices: Mapping[str, Any]) -> Any:
-    def invalid(remedy: str) -> SettingError:
-        return SettingError(f"{name}={shown(value)} is not valid; {remedy}.")
-
-    if choices:
-        takes_list = any(typing.get_origin(each) is list for each in _alternatives(annotation))
-        if isinstance(value, list) and takes_list:
-            return [_convert(name, item, None, choices) for item in value]
-        for word, choice in choices.items():
-            if word.lower() == str(value).lower():
-                return choice
-        raise invalid(f"use one of {', '.join(choices)}")
-    if isinstance(value, bool) and bool not in _alternatives(annotation):
-        raise invalid("it is not a switch, so give it a value")
-    if isinstance(value, str) and _EXPONENT.fullmatch(value) and "str" not in str(annotation):
-        value = float(value)  # from the environment; pydantic would not take it for an integer
+def _validated(name: str, value: Any, annotation: Any) -> Any:
+    # A choice may be in any letter case, and null may be spelt as in Python.
+    words = {"none": None, "null": None} | _choices(annotation)
+    items = value if isinstance(value, list) else [value]
+    spelt = [words.get(str(item).lower(), item) for item in items]
+    adapter = pydantic.TypeAdapter(annotation, config=_OPTIONS)
     try:
-        return pydantic.TypeAdapter(annotation, config=_OPTIONS).validate_python(value)
+        result = adapter.validate_python(spelt if items is value else spelt[0])
     except pydantic.ValidationError as error:
         # Of a union's complaints, one about the range says more than one about the type.
         complaint = min(error.errors(), key=lambda each: each["type"].endswith("_type"))
-        raise invalid(complaint["msg"].replace("Input", "it", 1)) from error
+        remedy = complaint["msg"].replace("Input", "it", 1)
+        raise SettingError(f"{name}={shown(value)} is not valid; {remedy}.") from error
+    if isinstance(value, bool) and result is not value:  # pydantic takes true for the number 1.
+        raise SettingError(f"{name}={value} is not valid; it is not a switch, so give it a value.")
+    return result
+
+
+def _choices(annotation: Any) -> dict[str, Any]:
+    """The values of each `Literal` in a type, by their spelling in lower case."""
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return {str(part).lower(): part for part in parts}
+    return {word: choice for part in parts for word, choice in _choices(part).items()}

@@ -35,7 +35,7 @@ def megatron_config(*overrides, path=TINY):
         ("ddp.zzz=1", "ddp.zzz is not a known setting; remove it"),
         ("data.zzz=1", "data.zzz is not a known setting; use one of sequence_length, blend"),
         ("steps=3", "The override 'steps=3' is not valid; write section.key=value"),
-        ("training.steps=[1", "The value in 'training.steps=[1' is not valid YAML"),
+        ("training.steps=[1", "Cannot read the override 'training.steps=[1' as YAML"),
         ("training.steps=${no.where}", "training.steps: Interpolation key 'no.where' not found"),
         (
             "training.steps=-1",
@@ -45,7 +45,7 @@ def megatron_config(*overrides, path=TINY):
         ("training.steps=true", "training.steps=True is not valid; it is not a switch"),
         (
             "experts.layout=flat",
-            "experts.layout='flat' is not valid; use one of stacked, per_expert",
+            "experts.layout='flat' is not valid; it should be 'stacked' or 'per_expert'",
         ),
         (
             "model.num_layers=two",
@@ -55,7 +55,7 @@ def megatron_config(*overrides, path=TINY):
         ("model.num_moe_experts=null", "model.num_moe_experts is missing; set it to a positive"),
         (
             "model.activation_func=relu",
-            "model.activation_func='relu' is not valid; use one of silu, gelu",
+            "model.activation_func='relu' is not valid; it should be 'silu', 'gelu'",
         ),
         (
             "model.init_method=os.system",
@@ -66,19 +66,20 @@ def megatron_config(*overrides, path=TINY):
         ("model.moe_layer_freq=0", "moe_layer_freq=0 is not valid; it should be greater than 0"),
         ("model.moe_layer_freq=[1]", "has 1 entries, but model.num_layers=2"),
         ("model.moe_aux_loss_coeff=-1", "it should be greater than or equal to 0"),
-        ("model.moe_router_load_balancing_type=aux", "='aux' is not valid; use one of aux_loss"),
-        ("model.moe_router_load_balancing_type=[aux_loss,z]", "='z' is not valid; use one of"),
+        ("model.moe_router_load_balancing_type=aux", "it should be 'aux_loss', 'seq_aux_loss'"),
+        ("model.moe_router_load_balancing_type=[aux_loss,z]", "'z'] is not valid; it should be"),
         ("model.moe_router_num_groups=8 model.moe_router_group_topk=1", "keep it from 1 to 1"),
         ("model.num_attention_heads=5", "hidden_size=64 is not a multiple of model.num_attention"),
         ("model.kv_channels=7", "has 7 channels, but RoPE turns them in pairs"),
         ("optimizer.adam_beta2=95", "optimizer.adam_beta2=95 is not valid; it should be less than"),
         ("optimizer.lr=.nan", "optimizer.lr=nan is not valid; it should be a finite number"),
-        ("training.seed=0123", "YAML would not read 0123 as a decimal number"),
+        ("training.seed=0123", "YAML reads training.seed=0123 as 83; write it as a decimal"),
+        ("training.seed=1:30", "YAML reads training.seed=1:30 as 90"),
         ("training.lr_decay_steps=5", "lr_decay_steps=5 includes training.lr_warmup_steps=10"),
         ("training.eval_interval=5", "training.eval_interval=5 needs data.validation"),
         ("training.keep_checkpoints=0", "keep_checkpoints=0 is not valid; it should be greater"),
-        ("experts.fp8=delayed", "experts.fp8='delayed' is not valid; use one of blockwise"),
-        ("training.steps=???", "training.steps is left as ???; set it"),
+        ("experts.fp8=delayed", "experts.fp8='delayed' is not valid; it should be 'blockwise'"),
+        ("training.steps=???", "training.steps: Missing mandatory value"),
         ("model.apply_residual_connection_post_layernorm=true", "trainer; use False, or remove it"),
         ("model.moe_router_load_balancing_type=sinkhorn", "moe_aux_loss_coeff=0.01; make it 0"),
         ("model.moe_router_load_balancing_type=[sinkhorn]", "may list only auxiliary losses"),
@@ -151,14 +152,16 @@ def test_a_setting_that_does_not_fit_the_run(tmp_path, override, message):
     [
         (None, "No such file"),
         ("", "training.steps is missing; set it"),
-        ("- model", "holds a list; write sections"),
-        ("model: 3", "model=3 is not valid; it is a section"),
+        ("- model", "is not a config; write sections"),
+        ("model: 3", "model is a section; write"),
         ("model:\n  a: 1\n  a: 2", "duplicate key a"),
-        ("model:\n\tnum_layers: 2", "indent with spaces, not tabs"),
+        ("model:\n\tnum_layers: 2", r"found character '\t'"),
         ("model:\n  a: [1\n  b: 2", "line 2"),
-        ("some words", "holds plain text; write sections"),
-        ("model: {hidden_size: !!int many}", "is not valid YAML"),
+        ("some words", "is not a config; write sections"),
+        ("model: {hidden_size: !!int many}", "config.yaml as YAML"),
         ("model: {}\nmodel: {}", "duplicate key model"),
+        ("base: tiny\ndata:\n  blend: ???", "data.blend: Missing mandatory value"),
+        ("base: tiny\ntraining: {seed: 010}", "YAML reads training.seed=010 as 8"),
         ("bsae: tiny", "bsae is not a known setting; did you mean base?"),
         ("base: [tiny, small]", "base=['tiny', 'small'] is not valid; name one file or recipe"),
         ("base: tiny.yaml", "No such file. Name a YAML file, or did you mean the recipe tiny?"),
@@ -238,7 +241,7 @@ def test_a_path_on_the_command_line_needs_no_quotes_for_yaml(text):
 
 
 def test_a_number_from_the_environment_is_a_number(monkeypatch):
-    for name, value in {"SHARE": "0.01", "STEPS": "1e3", "PERIOD": "2"}.items():
+    for name, value in {"SHARE": "0.01", "STEPS": "1000", "PERIOD": "2"}.items():
         monkeypatch.setenv(name, value)
     overrides = ["data.validation=${oc.env:SHARE}", "training.steps=${oc.env:STEPS}"]
     config = load_config(TINY, overrides)

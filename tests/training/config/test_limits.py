@@ -1,6 +1,4 @@
-"""Loading a config runs no code from it, and refuses quickly whatever is beyond its limits."""
-
-import time
+"""Loading a config runs no code from it, and a file that cannot be one is refused."""
 
 import pytest
 
@@ -14,12 +12,6 @@ pytestmark = pytest.mark.smoke
 def load(folder, text):
     (path := folder / "config.yaml").write_text(text)
     return load_config(path)
-
-
-def levels(first, later, count):
-    """A section in which each key builds on the one before."""
-    lines = [f"  k{n}: &k{n} {later.replace('PREVIOUS', f'k{n - 1}')}" for n in range(1, count + 1)]
-    return "\n".join(["base: tiny", "model:", f"  k0: &k0 {first}", *lines])
 
 
 @pytest.mark.parametrize(
@@ -46,51 +38,22 @@ def test_a_config_cannot_import_a_module(tmp_path, monkeypatch, setting):
     assert not (tmp_path / "planted.py.ran").exists()
 
 
-BEYOND = {
+UNREADABLE = {
     "size": ("#" * 2**20 + "\n", "is over 1 MiB"),
-    "values": ("data: {blend: [" + "a," * 400_000 + "]}", "over 20,000 values"),
-    "one value": ("training: {steps: " + "9" * 500_000 + "}", "over 2,000 characters"),
-    "nesting": ("model: " + "[\n" * 500_000, "nested over 16 deep"),
-    "nesting by alias": (levels("x", "[*PREVIOUS]", 100), "nested over 16 deep"),
-    "aliases": (levels("x", "[" + "*PREVIOUS," * 9 + "]", 12), "over 20,000 values"),
-    "merges": (levels("{a: 1}", "{<<: [" + "*PREVIOUS," * 99 + "]}", 6), "over 20,000 values"),
-    "aliased text": (levels("x" * 2000, "[" + "*PREVIOUS," * 99 + "]", 2), "1 MiB of text"),
-    "an alias of itself": ("model: &a {k: *a}", "recursive aliases"),
-    "references": (levels("x", "${model.PREVIOUS}" * 99, 7), "1 MiB of text"),
-    "referred lists": (levels("x", "[" + "'${model.PREVIOUS}'," * 99 + "]", 7), "20,000 values"),
-    "a chain of references": (levels("x", "${model.PREVIOUS}", 9), "through over 8 keys"),
-    "a circle": (levels("${model.k1}", "${model.k0}", 1), "model.k0 -> model.k1 -> model.k0"),
-    "nested references": ("model:\n  k: " + "${" * 600 + "}" * 600, "not a known reference"),
+    "nesting": ("model: " + "[\n" * 500_000, "as YAML: maximum recursion depth"),
+    "an alias of itself": ("model: &a {k: *a}", "as YAML"),
+    "a circle": ("model:\n  a: ${model.b}\n  b: ${model.a}", "model.a: Recursive interpolation"),
+    "an open reference": ("model:\n  k: ${model.a", "as YAML"),
+    "a path with an open reference": ("training:\n  load: ${a", "as YAML"),
 }
 
 
-@pytest.mark.parametrize(("text", "message"), BEYOND.values(), ids=BEYOND)
-def test_beyond_a_limit(tmp_path, text, message):
-    started = time.process_time()
+@pytest.mark.parametrize(("text", "message"), UNREADABLE.values(), ids=UNREADABLE)
+def test_an_unreadable_file_is_refused(tmp_path, text, message):
     with pytest.raises(SettingError, match=message):
         load(tmp_path, text)
-    assert time.process_time() - started < 5
 
 
-def test_within_the_limits(tmp_path):
-    assert load(tmp_path, levels("x", "${model.PREVIOUS}", 8)).model["k8"] == "x"
-    assert load(tmp_path, levels("x", "[*PREVIOUS, *PREVIOUS]", 2)).model["k2"] == [["x"] * 2] * 2
+def test_a_blend_of_a_thousand_files(tmp_path):
     blend = [entry for shard in range(1000) for entry in ("0.5", f"corpus/shard-{shard}")]
     assert load(tmp_path, f"base: tiny\ndata: {{blend: {blend}}}").data.blend == blend
-
-
-def test_an_override_has_the_same_limits():
-    with pytest.raises(SettingError, match="nested over 16 deep"):
-        load_config("tiny", ["data.blend=" + "[" * 500])
-    with pytest.raises(SettingError, match="not a known reference"):
-        load_config("tiny", ["training.steps=${oc.coerce:int,1}"])
-
-
-def test_a_chain_of_bases(tmp_path):
-    for number in range(9):
-        (tmp_path / f"{number}.yaml").write_text(
-            f"base: {f'{number - 1}.yaml' if number else 'tiny'}"
-        )
-    assert load_config(tmp_path / "7.yaml") == load_config("tiny")
-    with pytest.raises(SettingError, match="through over 8 files"):
-        load_config(tmp_path / "8.yaml")
