@@ -1,5 +1,5 @@
-# DeepSeek-V3 (github.com/deepseek-ai/DeepSeek-V3), for 512 GPUs or a multiple: deepseek-style with
-# its latent attention and its YaRN.
+# DeepSeek-V3 (github.com/deepseek-ai/DeepSeek-V3, arXiv 2412.19437), for 512 GPUs or a multiple:
+# latent attention, a shared expert, sigmoid routing within groups, balancing by bias, and FP8.
 #
 # Where it departs:
 # - There is no multi-token prediction.
@@ -7,11 +7,22 @@
 # - Sequences have 4,096 tokens, the batch is constant, the learning rate follows one cosine, and
 #   the pipeline is Megatron's.
 
-base: deepseek-style.yaml
+base: base.yaml
+
+experts:
+  fp8: blockwise
 
 model:
+  vocab_size: 129280
+  num_layers: 61
+  hidden_size: 7168
+  layernorm_epsilon: 1.0e-6
+  init_method_std: 0.006
+
   multi_latent_attention: true
+  num_attention_heads: 128
   num_query_groups: 128
+  kv_channels: 128
   q_lora_rank: 1536
   kv_lora_rank: 512
   qk_head_dim: 128
@@ -23,5 +34,36 @@ model:
   yarn_rotary_scaling_factor: 40
   yarn_mscale_all_dim: 1.0
 
+  # Three dense layers, then 58 with experts.
+  ffn_hidden_size: 18432
+  moe_layer_freq: [
+    0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+    1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+  ]
+  num_moe_experts: 256
+  moe_ffn_hidden_size: 2048
+  moe_shared_expert_intermediate_size: 2048
+  moe_router_topk: 8
+  moe_router_num_groups: 8
+  moe_router_group_topk: 4
+  moe_router_score_function: sigmoid
+  moe_router_topk_scaling_factor: 2.5
+  moe_router_enable_expert_bias: true
+  moe_router_load_balancing_type: seq_aux_loss
+  moe_aux_loss_coeff: 1.0e-4
+
+  expert_model_parallel_size: 64
+  pipeline_model_parallel_size: 8
+  num_layers_in_last_pipeline_stage: 5
+  recompute_granularity: full
+  recompute_method: uniform
+  recompute_num_layers: 1
+
+optimizer:
+  lr: 2.2e-4
+  min_lr: 2.2e-5
+
 training:
+  steps: 235_000 # 14.8 T tokens
   output_dir: runs/deepseek-v3
+  global_batch_size: 15360

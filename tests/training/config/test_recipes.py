@@ -17,9 +17,7 @@ HARDWARE = {
     "small": (1, 24),
     "olmoe-1b-7b": (8, 80),
     "qwen3-30b-a3b": (16, 80),
-    "gpt-oss-style": (16, 80),
     "mixtral-8x7b": (32, 80),
-    "deepseek-style": (512, 80),
     "gpt-oss-20b": (16, 80),
     "deepseek-v3": (512, 80),
 }

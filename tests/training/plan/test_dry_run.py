@@ -186,7 +186,7 @@ def test_a_wrong_number_of_ranks(capsys, arguments, message):
 def test_two_thousand_ranks_on_a_laptop(tmp_path):
     done = subprocess.run(
         [
-            *(sys.executable, "-m", "moe_plugin", "train", "deepseek-style", "--dry-run"),
+            *(sys.executable, "-m", "moe_plugin", "train", "deepseek-v3", "--dry-run"),
             *("--ranks", "2048", "data.blend=[3, /data/web, 1, /data/code]"),
             *("experts.backend=cuda", "model.transformer_impl=transformer_engine"),
             "model.config_logger_dir=logs",
@@ -201,7 +201,7 @@ def test_two_thousand_ranks_on_a_laptop(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "No CUDA runtime" not in done.stderr
     text = " ".join(done.stdout.split())
-    assert re.search(r"674\.84 B total .* 41\.36 B active", text)
+    assert re.search(r"671\.03 B total .* 37\.55 B active", text)
     assert "2,048 ranks dense: pipeline 8 x tensor 1 x data 256" in text
     assert "experts: pipeline 8 x tensor 1 x data 4 x expert 64, with 4 on each rank" in text
     assert "each replica takes 60 x 1" in text
