@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from moe_plugin.training.checkpoint import folders
+from moe_plugin.errors import RunError
+from moe_plugin.training.checkpoint import folders, kept
 from moe_plugin.training.config import load_config
 from moe_plugin.training.run_folder import write_config
 from tests.support.ranks import on_ranks
@@ -105,3 +106,35 @@ def test_pruning_counts_only_the_history_that_the_run_follows(tmp_path, from_an_
     assert save(tmp_path, 4, previous=2, keep=3) == [1, 2, 3, 4, 5, 6]
     assert save(tmp_path, 8, previous=4, keep=3) == [2, 3, 4, 5, 6, 8]
     assert save(tmp_path, 12, previous=8, keep=2) == [8, 12]
+
+
+def test_a_checkpoint_that_is_being_read_is_pruned_only_at_a_later_save(tmp_path):
+    save(tmp_path, 1, previous=None)
+    (tmp_path / "best").symlink_to(first := folders.step_folder(tmp_path, 1))
+    with folders.held(tmp_path / "best"), folders.held(first):
+        assert save(tmp_path, 2, previous=1, keep=1) == [1, 2]
+        assert save(tmp_path, 3, previous=2, keep=1) == [1, 3]
+    assert save(tmp_path, 4, previous=3, keep=1) == [4]
+    with pytest.raises(RunError, match="was pruned or overwritten"), folders.held(first):
+        pytest.fail("there is nothing to read")
+
+
+def test_a_reader_is_told_if_a_run_that_was_rolled_back_overwrites_its_checkpoint(tmp_path):
+    save(tmp_path, 1, previous=None)
+    holding = folders.held(folders.step_folder(tmp_path, 1))
+    with pytest.raises(RunError, match="was pruned or overwritten"), holding:
+        save(tmp_path, 1, previous=None)
+
+
+@pytest.mark.parametrize("on_another_disk", [False, True])
+def test_a_link_to_a_checkpoint_with_no_copy_finds_what_its_run_kept(tmp_path, on_another_disk):
+    for name in ("run", "other"):
+        (tmp_path / name).mkdir()
+        kept.update(tmp_path / name, {kept.DEFAULTS: name.encode()})
+    if on_another_disk:
+        (tmp_path / "disk").mkdir()
+        (tmp_path / "run/checkpoints").symlink_to(tmp_path / "disk")
+    checkpoint(tmp_path / "run", 1).mkdir(parents=True)
+    (link := tmp_path / "other/checkpoints/best").parent.mkdir()
+    link.symlink_to("../../run/checkpoints/iter_0000001")
+    assert (kept.find(link) / kept.DEFAULTS).read_text() == "run"

@@ -24,7 +24,7 @@ from moe_plugin.megatron.compat.repairs import (
 )
 from moe_plugin.megatron.sharding import GATE_FIRST
 from moe_plugin.training import ranks
-from moe_plugin.training.checkpoint import checksums, folders, storage
+from moe_plugin.training.checkpoint import checksums, folders, kept, storage
 from moe_plugin.training.checkpoint.compatibility import Record
 
 FORMAT_VERSION = 1
@@ -82,6 +82,7 @@ def save(
     try:
         storage.write(state, partial, _METADATA)
         ranks.on_first(lambda: folders.note_lineage(partial, previous))
+        ranks.on_first(lambda: kept.copy(root.parent, partial))
         checksums.seal(partial)
     except RunError:
         if ranks.is_first_rank():

@@ -11,6 +11,7 @@ from moe_plugin.files import replace_file, sync, writing
 from moe_plugin.training import ranks
 
 _LIST = "checksums.sha256"
+_LAST = "metadata.json"  # The list ends with this file, so that a truncated list is noticed.
 _LINE = re.compile(r"([0-9a-f]{64}) [ *](.+)")
 
 
@@ -19,15 +20,16 @@ def seal(folder: Path) -> None:
 
     def sum_files(pattern: str, known: dict[str, str]) -> dict[str, str]:
         with writing(folder):
-            paths = [path for path in folder.glob(pattern) if path.name not in known]
-            sync(*paths)
-            return known | {path.name: _sum(path) for path in paths}
+            paths = {str(path.relative_to(folder)): path for path in folder.glob(pattern)}
+            new = {name: path for name, path in paths.items() if name not in known}
+            sync(*new.values())
+            return known | {name: sha256(path) for name, path in new.items() if path.is_file()}
 
     def write_list(shards: dict[str, str]) -> None:
-        sums = sorted(sum_files("*", shards).items())
-        text = "".join(f"{digest}  {name}\n" for name, digest in sums)
+        sums = sum_files("**/*", shards)
+        names = sorted(sums, key=lambda name: (name == _LAST, name))
         with writing(folder):
-            replace_file(folder / _LIST, text.encode())
+            replace_file(folder / _LIST, "".join(f"{sums[n]}  {n}\n" for n in names).encode())
 
     shares = ranks.on_each(lambda: sum_files(f"__{distributed.get_rank()}_*", {}))
     ranks.on_first(lambda: write_list({name: s for share in shares for name, s in share.items()}))
@@ -41,9 +43,11 @@ def find_damage(folder: Path, each: Callable) -> str | None:
             return f"{_LIST} is garbled"
         digest, name = entry.groups()
         try:
-            return None if _sum(folder / name) == digest else f"{name} differs from what was saved"
+            if sha256(folder / name) != digest:
+                return f"{name} differs from what was saved"
         except (OSError, ValueError) as error:
             return f"{name} cannot be read: {getattr(error, 'strerror', error)}"
+        return None
 
     try:
         text = (folder / _LIST).read_text(encoding="utf-8-sig", errors="replace")
@@ -51,11 +55,11 @@ def find_damage(folder: Path, each: Callable) -> str | None:
         return None
     except OSError as error:
         return f"{_LIST} cannot be read: {error.strerror}"
-    if "metadata.json" not in text:  # the last in order
+    if _LAST not in text:
         return f"{_LIST} is cut short"
     return next(filter(None, each(check, text.strip().split("\n"))), None)
 
 
-def _sum(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,19 +4,24 @@ A folder gets its `iter_` name once it is whole and on the disk, and loses it be
 A checkpoint counts from when the tracker names it, and only then do older ones go.
 """
 
+import contextlib
+import fcntl
 import logging
+import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import RunError, SettingError
 from moe_plugin.files import rename, replace_file, writing
 
 logger = logging.getLogger(__name__)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _PARTIAL = "partial"
-_LINEAGE = "lineage.txt"  # names the checkpoint that one was trained on from
+_LINEAGE = "lineage.txt"  # Names the checkpoint that this one continued from.
+_METADATA = "metadata.json"  # Megatron writes this file last. Readers of a checkpoint lock it.
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -24,8 +29,7 @@ def step_folder(root: Path, step: int) -> Path:
 
 
 def is_whole(folder: Path) -> bool:
-    """Megatron writes this file last."""
-    return (folder / "metadata.json").is_file()
+    return (folder / _METADATA).is_file()
 
 
 def whole_steps(root: Path) -> list[int]:
@@ -91,6 +95,36 @@ def way_back(damaged: Path) -> str:
     )
 
 
+@contextlib.contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Keep a live run from pruning this checkpoint. This needs no permission to write."""
+    marker = folder / _METADATA
+    removed = RunError(
+        f"{folder} was pruned or overwritten by its run while it was being read; run the command "
+        "again, naming the run folder or a checkpoint that it still has."
+    )
+    try:
+        file = marker.open("rb")
+    except FileNotFoundError:
+        raise removed from None
+    except OSError as error:
+        raise SettingError(f"Cannot read {marker}: {error.strerror}.") from error
+
+    def require_in_place() -> None:
+        if not (marker.exists() and os.path.samestat(marker.stat(), opened)):
+            raise removed
+
+    with file:
+        opened = os.fstat(file.fileno())
+        with contextlib.suppress(OSError):  # Without locks, a removal is still noticed below.
+            fcntl.flock(file, fcntl.LOCK_SH)
+        require_in_place()
+        try:
+            yield
+        finally:  # A run that was rolled back must overwrite its later steps, held or not.
+            require_in_place()
+
+
 def begin(root: Path, step: int) -> Path:
     """An empty folder to save in. Its name is new, as other nodes may have cached the last one."""
     partial = root / f"{_PARTIAL}_{step:07d}"
@@ -118,7 +152,7 @@ def commit(partial: Path, step: int, keep: int | None) -> Path:
             # Checkpoints that were rolled back stay until they are older than all that are kept.
             for old in (step_folder(root, each) for each in whole_steps(root)):
                 if old < kept[keep - 1]:
-                    _discard(old)
+                    _discard_unless_held(old)
         clear_partial(root)
     return folder
 
@@ -131,6 +165,19 @@ def clear_partial(root: Path) -> None:
             path.unlink()
         else:
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _discard_unless_held(folder: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            marker = stack.enter_context((folder / _METADATA).open("rb+"))  # NFS needs the "+".
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            logger.info("%s is being read, so it stays until a later save", folder)
+            return
+        except OSError:
+            pass  # It is read-only, or its disk has no locks. A reader will notice the removal.
+        _discard(folder)
 
 
 def _discard(folder: Path) -> None:
