@@ -47,7 +47,7 @@ def write(name: str, content: bytes) -> bool:
     """Return whether it could be stored."""
     try:
         folder().mkdir(parents=True, exist_ok=True)
-        replace_file(folder() / name, _checksum(name, content) + content, contested=True)
+        replace_file(folder() / name, _checksum(name, content) + content)
     except OSError as error:
         _warn_once(folder(), error.strerror)
         return False
