@@ -105,7 +105,7 @@ class Writable:
 # and storage that moves gets the right table with nothing to invalidate.
 _known: dict[tuple[Sequence[int], torch.device], _Tables] = {}
 _MOST_KNOWN = 4096  # FSDP can place the experts anew at every step
-_held_by_graphs: dict[int, _Tables] = {}
+_held_by_graphs: dict[int, _Tables] = {}  # a replay may read these after they have left `_known`
 
 
 @functools.lru_cache(_MOST_KNOWN)
@@ -117,13 +117,17 @@ def _from_lowest(*addresses: int) -> tuple[int, tuple[int, ...]]:
 
 def _tables(distances: Sequence[int], device: torch.device) -> _Tables:
     tables = _known.get((distances, device))
-    if capture.is_capturing(device):  # a new one has its values only in replays, so is not shared
-        tables = tables or _new_tables(distances, device)
+    if capture.is_capturing(device):
+        if tables is None:
+            # Each replay writes these before it reads them. Like any other temporary they belong
+            # to the graph's memory pool, so they must not be kept.
+            return _new_tables(distances, device)
         _held_by_graphs[id(tables)] = tables
     elif tables is None:
         if len(_known) == _MOST_KNOWN:
             del _known[next(iter(_known))]
-        tables = _known[distances, device] = _new_tables(distances, device)
+        make = functools.partial(_new_tables, distances, device)
+        tables = _known[distances, device] = capture.outside_graph_pools(make, device)
     return tables
 
 
