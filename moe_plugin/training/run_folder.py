@@ -1,13 +1,13 @@
 """Keeps a start from harming what is in its run folder: another job's work, or the user's."""
 
 import contextlib
-import fcntl
-import logging
 import math
 import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from moe_plugin.errors import SettingError
 from moe_plugin.files import replace_file, writing
@@ -16,12 +16,10 @@ from moe_plugin.training.config import Config, was_written_by_a_run
 from moe_plugin.training.config.sections import TrainingSection
 from moe_plugin.training.metrics.reporter import last_step
 
-logger = logging.getLogger(__name__)
-
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The first rank holds a lock, which the system lifts however that process ends."""
+    """The first rank holds a lock, which the system releases however that process ends."""
     lock = folder / "lock"
     with contextlib.ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(_locked(lock)))
@@ -57,27 +55,22 @@ def check_fresh_start(folder: Path, training: TrainingSection) -> None:
 
 @contextlib.contextmanager
 def _locked(lock: Path) -> Iterator[None]:
+    setting = f"training.output_dir={lock.parent}"
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
-        file = lock.open("ab+", buffering=0)
+        # A soft lock would outlive a killed job, and block its restart on another node.
+        acquired = filelock.FileLock(lock, blocking=False, fallback_to_soft=False).acquire()
+    except filelock.Timeout as error:
+        holder = lock.read_text(errors="replace").strip() or "another job"
+        raise SettingError(
+            f"{setting} is in use by {holder}; stop that job, or name another folder."
+        ) from error
     except OSError as error:
         raise SettingError(
-            f"training.output_dir={lock.parent} is unusable ({error.strerror}); name another."
+            f"{setting} is unusable ({error.strerror}); name a writable folder on a file system "
+            "with locks, which keep two jobs from deleting each other's checkpoints."
         ) from error
-    with file:
-        try:
-            # Unlike `flock`'s, this lock does not pass to the processes that Megatron forks.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            file.seek(0)
-            holder = file.read().decode(errors="replace").strip() or "another job"
-            raise SettingError(
-                f"training.output_dir={lock.parent} is in use by {holder}; stop that job, or name "
-                "another folder."
-            ) from error
-        except OSError as error:
-            logger.warning("cannot lock %s (%s): start only one job there", lock, error.strerror)
+    with acquired:
         with writing(lock):
-            file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            lock.write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
         yield

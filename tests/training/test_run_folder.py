@@ -1,19 +1,24 @@
 """A start harms nothing that is in the run folder, and says when it has nothing to do."""
 
 import contextlib
+import errno
+import fcntl
 import io
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from moe_plugin.errors import RunError
+from moe_plugin.errors import RunError, SettingError
 from moe_plugin.training.checkpoint import folders, kept
 from moe_plugin.training.config import load_config
-from moe_plugin.training.run_folder import write_config
+from moe_plugin.training.run_folder import claimed, write_config
 from tests.support.ranks import on_ranks
 from tests.support.training import (
     TINY,
     checkpoint,
+    files_in,
     made_once,
     read_metrics,
     refusal_here,
@@ -75,6 +80,45 @@ def test_checkpoints_on_a_disk_that_is_not_mounted(run, tmp_path, mount_point_is
     assert f"{tmp_path / 'disk'}, which" in message
     assert "mount its disk" in message
     assert (read_metrics(run), (run / "config.yaml").read_text()) == before
+
+
+def refusals_without_locks(run):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    fcntl.flock = fcntl.lockf = fail
+    messages = {}
+    for number in (errno.ENOLCK, errno.ENOSYS):  # NFS with no lock daemon; Lustre without `flock`
+        messages[number] = refusal_here(run, *RUN, "training.steps=4")
+    return messages
+
+
+def test_a_folder_that_cannot_be_locked_is_refused_and_a_save_under_way_is_left_alone(run):
+    (partial := run / "checkpoints/partial_0000004").mkdir()
+    (partial / "__0_0.distcp").write_text("another job's")
+    before = files_in(run)
+    for number, message in on_ranks(1, refusals_without_locks, run)[0].items():
+        assert f"is unusable ({os.strerror(number)})" in message
+        assert "a file system with locks" in message
+    assert files_in(run) == before
+
+
+def descriptors_of_the_lock(folder):
+    return [path for path in Path("/proc/self/fd").iterdir() if path.resolve() == folder / "lock"]
+
+
+def hold_the_lock_and_fork(folder):
+    with claimed(folder):
+        if not (child := os.fork()):
+            os._exit(len(descriptors_of_the_lock(folder)))
+        in_child = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with pytest.raises(SettingError, match="in use by"), claimed(folder):
+            pass
+        return len(descriptors_of_the_lock(folder)), in_child
+
+
+def test_a_forked_checkpoint_writer_neither_inherits_the_lock_nor_releases_it(tmp_path):
+    assert on_ranks(1, hold_the_lock_and_fork, tmp_path.resolve()) == [(1, 0)]
 
 
 def test_a_rollback_keeps_its_own_history_and_the_metrics_that_it_drops(run):
