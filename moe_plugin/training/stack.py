@@ -1,17 +1,27 @@
-"""Which of Transformer Engine and Apex the trainer can use. Needs no Megatron."""
+"""Finds which of Transformer Engine, Apex and Triton can be used, without importing Megatron."""
 
 import functools
 import importlib
+import importlib.util
 import sys
-from typing import NamedTuple
+import types
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import torch
 
 from moe_plugin import installed
-from moe_plugin.errors import quoted
+from moe_plugin.errors import RunError, quoted
 
 # What Megatron takes from Apex. A Python-only build, or PyPI's unrelated `apex`, lacks the rest.
 _APEX = ("apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda")
+# Modules of GPU kernels that Megatron always imports, from 0.19 on, and that import Triton. We
+# cannot require Triton: GPU builds of torch bring their own under other names, such as
+# pytorch-triton, and pip would overwrite those.
+_TRITON_KERNELS = (
+    "megatron.core.ssm.ops.common.causal_conv1d_varlen",
+    "megatron.core.transformer.moe.ops.paged_stash",
+)
 
 
 class Stack(NamedTuple):
@@ -42,13 +52,29 @@ def default_device() -> torch.device:
 def hide_unusable_libraries() -> None:
     """Call before importing Megatron (0.16 to 0.21).
 
-    It uses whatever it can import, GPU or not, and survives only an ImportError.
+    Megatron uses whatever it can import, even with no GPU, and fails on any error but an
+    ImportError. It also fails without Triton, which a CPU build of torch does not bring.
     """
     no_te, no_apex = find_stack()
     hidden = [*(["transformer_engine"] if no_te else []), *(_APEX if no_apex else ())]
     for name in [name for name in sys.modules if name.partition(".")[0] in hidden]:
         del sys.modules[name]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    if importlib.util.find_spec("triton") is None:
+        sys.modules.update({name: _MissingKernels(name) for name in _TRITON_KERNELS})
+
+
+class _MissingKernels(types.ModuleType):
+    """Lets any name be imported, and raises an error if it is called."""
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise RunError(f"Megatron's {name} needs Triton; run `pip install triton`.")
+
+        return refuse
 
 
 def _apex_failure() -> str | None:

@@ -66,10 +66,11 @@ def test_a_run_passes_to_tes_layers_and_adam_and_back(tmp_path):
             assert_same_curve(read_metrics(moved), read_metrics(tmp_path / kind)[2:])
 
 
-def train_and_diagnose(folder, path):
+def train_and_diagnose(folder, path, absent=()):
     commands = [["train", str(TINY), f"training.output_dir={folder}", "training.steps=2", *SMALL]]
     commands += [["doctor", str(TINY), "--json"]]
-    code = f"from moe_plugin.cli import main; assert not any(map(main, {commands}))"
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    code += f"from moe_plugin.cli import main; assert not any(map(main, {commands}))"
     paths = [str(path), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = python("-c", code, PYTHONPATH=os.pathsep.join(paths))
     assert "experts run on the torch backend" in done.stderr
@@ -78,11 +79,12 @@ def train_and_diagnose(folder, path):
 
 
 @pytest.mark.slow
-def test_broken_libraries_are_quoted_and_the_trainer_runs(tmp_path):
+def test_the_trainer_runs_with_no_triton_and_quotes_broken_libraries(tmp_path):
+    """A CPU build of torch brings no Triton, which the current Megatron imports regardless."""
     (tmp_path / "transformer_engine.py").write_text("raise OSError('no libcudnn')")
     (tmp_path / "apex.py").write_text("")  # as good as a Python-only build
     (tmp_path / "amp_C.py").write_text("raise RuntimeError('another CUDA')")
-    log, report = train_and_diagnose(tmp_path / "run", tmp_path)
+    log, report = train_and_diagnose(tmp_path / "run", tmp_path, absent=["triton"])
     assert "Apex failed with RuntimeError: another CUDA" in log
     assert "OSError: no libcudnn" in report["backends"]["te"]["reason"]
     assert (report["selected"], report["backends"]["te"]["available"]) == ("torch", False)
