@@ -24,7 +24,7 @@ _PROBE = (
 class DocumentTokenizer:
     def __init__(self, source: str, end_token: str | None = None) -> None:
         self.source = source
-        self._encoder = _load(source, "--tokenizer")
+        self._encoder = load_tokenizer(source, "--tokenizer")
         vocabulary: dict[str, int] = self._encoder.get_vocab()
         end_token = self._encoder.eos_token if end_token is None else end_token
         self.end_token = _usual_end_token(vocabulary) if end_token is None else end_token
@@ -38,7 +38,7 @@ class DocumentTokenizer:
 
     @property
     def fingerprint(self) -> str:
-        return _fingerprint(self._encoder)
+        return fingerprint_of(self._encoder)
 
     def encode(self, documents: Sequence[str]) -> list[list[int]]:
         try:
@@ -66,10 +66,10 @@ def tokenizer_fingerprint(source: str) -> str:
 
     The end token, the chat template and the tokens added around a prompt play no part in it.
     """
-    return _fingerprint(_load(source, "The tokenizer in"))
+    return fingerprint_of(load_tokenizer(source, "The tokenizer in"))
 
 
-def _fingerprint(encoder: PreTrainedTokenizerBase) -> str:
+def fingerprint_of(encoder: PreTrainedTokenizerBase) -> str:
     """Hashes behaviour, as the same rules are written differently by each transformers release."""
     vocabulary = sorted((id_, token) for token, id_ in encoder.get_vocab().items())
     # The vocabulary's own words bring out differences in the merges.
@@ -84,7 +84,8 @@ def _fingerprint(encoder: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(json.dumps([vocabulary, encodings]).encode()).hexdigest()[:16]
 
 
-def _load(source: str, label: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: str, label: str) -> PreTrainedTokenizerBase:
+    """`label` comes before the source in an error message."""
     try:
         return _from_pretrained(source)
     except Exception as error:  # `tokenizers` raises Exception itself.
