@@ -47,6 +47,8 @@ class AtFileChange:
         sys.addaudithook(self._watch)
 
     def _watch(self, event, arguments):
+        if event == "open" and isinstance(arguments[0], bytes):  # as TensorBoard names its files
+            arguments = (os.fsdecode(arguments[0]), *arguments[1:])
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (writes or event in _CHANGES) and re.search(self.pattern, f"{event} {arguments[0]}"):
             self.nth -= 1
@@ -70,7 +72,7 @@ class FullDisk(AtFileChange):
     def strike(self, _, arguments):
         """The kernel answers each write to this device with ENOSPC."""
         if os.path.exists(path := arguments[0]):
-            os.rename(path, f"{path}.kept")
+            os.rename(path, f"{path}.aside")
         os.symlink("/dev/full", path)
         tempfile.TemporaryFile = lambda **_: Path("/dev/full").open("wb")  # noqa: SIM115
 

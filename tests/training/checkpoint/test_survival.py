@@ -78,7 +78,7 @@ def assert_resumes(folder, wanted, *options, ranks=1):
 @pytest.mark.parametrize(
     ("moment", "left"),
     [
-        exhaustive("open .*python_docs.partial", []),
+        exhaustive(r"open .*python_docs\.(idx|partial)$", []),
         exhaustive("open .*shuffle_index.npy", []),
         exhaustive("open .*partial_0000002/metadata.json", ["partial_0000002"]),
         ("open .*partial_0000004/__0_0.distcp", ["2", "iter_0000002", "partial_0000004"]),
@@ -185,15 +185,18 @@ def test_a_dead_rank_ends_the_other(tmp_path, unbroken_on_two, death):
     "file",
     [
         "__0_0.distcp",
+        pytest.param("tfevents", marks=pytest.mark.slow),
         *map(
             exhaustive, (r"/\.metadata", "metadata.json", "checksums", "latest_", "shuffle_index")
         ),
-        *map(exhaustive, ("metrics.jsonl", "tfevents", "config.yaml")),
+        *map(exhaustive, ("metrics.jsonl", "config.yaml")),
     ],
 )
 def test_a_full_disk(started, unbroken, file):
     before = files_in(checkpoint(started, 2))
-    full = FullDisk(f"open {started}/.*{file}", nth=2 if file == "metrics.jsonl" else 1)
+    full = FullDisk(
+        f"open {started}/.*{file}", nth={"metrics.jsonl": 2, "tfevents": 8}.get(file, 1)
+    )
     [message] = endings(1, started, *RUN, mishap=full)
     assert message.startswith(f"Cannot write {started}/")
     assert "No space left on device" in message
@@ -202,8 +205,8 @@ def test_a_full_disk(started, unbroken, file):
 
     for link in filter(Path.is_symlink, list(started.rglob("*"))):
         link.unlink()
-    for kept in list(started.rglob("*.kept")):
-        kept.rename(kept.with_suffix(""))
+    for original in list(started.rglob("*.aside")):
+        original.rename(original.with_suffix(""))
     assert_resumes(started, unbroken)
 
 
