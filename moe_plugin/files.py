@@ -29,7 +29,7 @@ def staged(*paths: Path, overwrite: bool = True) -> Iterator[list[Path]]:
             rename(draft, path)
 
 
-def replace_file(path: Path, content: bytes, contested: bool = False) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     with staged(path) as [draft]:
         draft.write_bytes(content)
 

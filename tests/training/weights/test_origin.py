@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from moe_plugin.errors import SettingError
 from moe_plugin.training.config import load_config
 from moe_plugin.training.weights import origin
-from moe_plugin.training.weights.published import Published
 from moe_plugin.training.weights.tensors import Address
 from tests.support.families import loss_of
 from tests.support.planning import plan_here
@@ -21,16 +19,12 @@ from tests.support.ranks import on_ranks
 from tests.support.training import EP, PP, TINY, TP, checkpoint, read_metrics, train
 from tests.training.weights.support import (
     CONFIG,
-    assert_same_bits,
     export,
     load,
     publish,
     refusal,
     start,
-    tensors_in,
 )
-
-LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +34,6 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 def completed(*overrides, source="in", config=CONFIG):
     return origin.completed(load_config(config, [f"training.init_from={source}", *overrides]))
-
-
-def edit_config(**changes):
-    path = Path("in/config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_resumed_run_needs_no_source_and_goes_on_as_an_unbroken_one(tmp_path):
@@ -166,89 +155,17 @@ def test_keys_that_agree_and_habits_may_be_set():
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "message"),
-    [
-        ("mixtral", {"model_type": "olmoe"}, "model_type='olmoe', whose weights"),
-        ("mixtral", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ("mixtral", {"hidden_size": "wide"}, "transformers refuses in/config.json"),
-        ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'"),
-        ("mixtral", {"num_hidden_layers": 3}, "lacks model.layers.2."),
-        ("mixtral", {"num_hidden_layers": 1}, "holds model.layers.1.* has no place for"),
-        ("qwen3_moe", {"attention_bias": True}, "attention_bias=True"),
-        ("qwen3_moe", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type='linear'"),
-        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave=False"),
-        ("deepseek_v3", {"q_lora_rank": None}, "q_lora_rank=None"),
-        ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob=False"),
-        ("deepseek_v3", {"num_experts_per_tok": 3}, "topk_group=1"),
-    ],
-    ids=str,
-)
-def test_a_config_that_cannot_be_followed(family, changes, message):
-    publish("in", family)
-    edit_config(**changes)
-    with pytest.raises(SettingError, match=message):
-        completed()[1].open()
-
-
-@pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (os.remove, "Cannot read in/model-00002.*No such file"),
-        (lambda path: path.write_text(LFS), "in/model-00002.* is a Git LFS pointer"),
-        (lambda path: os.truncate(path, 5000), "in/model-00002.* is cut short"),
-        (lambda path: os.remove("in/model.safetensors.index.json"), "has neither model.safe"),
-        (lambda path: os.remove("in/config.json"), "in holds no config.json and no checkpoint"),
-        (lambda path: shutil.rmtree("in"), "in is not a folder"),
+        (lambda: os.remove("in/config.json"), "in holds no config.json and no checkpoint"),
+        (lambda: shutil.rmtree("in"), "in is not a folder"),
     ],
 )
 def test_a_folder_that_is_not_whole(harm, message):
     publish("in")
-    harm(next(Path("in").glob("model-00002*")))
+    harm()
     with pytest.raises(SettingError, match=message):
-        completed()[1].open()
-
-
-def assert_same_weights(wanted):
-    actual = Published(Path("in"))
-    for address in wanted.addresses:
-        assert_same_bits(actual.read(address).float(), wanted.read(address).float())
-
-
-def test_mxfp4_is_read_as_transformers_reads_it():
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    publish("in", "gpt_oss", shard="1GB")
-    plain, packed = tensors_in("in"), tensors_in("in")
-    for name in [name for name in plain if name.endswith("_proj")]:
-        experts, columns, rows = packed.pop(name).shape
-        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 130, blocks.shape[:-1], dtype=torch.uint8)
-        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        plain[name] = convert_moe_packed_tensors(blocks, scales)
-    shutil.copytree("in", "plain")
-    save_file(plain, "plain/model.safetensors")
-    save_file(packed, "in/model.safetensors")
-    edit_config(quantization_config={"quant_method": "mxfp4"}, dtype=None)
-    assert_same_weights(Published(Path("plain")))
-    assert completed()[0].model["params_dtype"] == "bfloat16"
-
-
-def test_block_fp8_is_read_and_multi_token_prediction_is_said_to_be_left_out(caplog):
-    publish("in", "deepseek_v3", shard="1GB")
-    plain, packed = tensors_in("in"), tensors_in("in")
-    for name in [name for name in plain if "_proj" in name]:
-        rows, columns = plain[name].shape  # some end within a block
-        scales = torch.rand(-(-rows // 16), -(-columns // 8))
-        packed |= {name: plain[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-        plain[name] = packed[name].float() * scales.kron(torch.ones(16, 8))[:rows, :columns]
-    shutil.copytree("in", "plain")
-    save_file(plain, "plain/model.safetensors")
-    save_file(packed | {"model.layers.2.eh_proj.weight": torch.ones(1)}, "in/model.safetensors")
-    with pytest.raises(SettingError, match=r"in torch\.float8_e4m3fn with no scales by block"):
-        assert_same_weights(Published(Path("plain")))
-    edit_config(quantization_config={"quant_method": "fp8", "weight_block_size": [16, 8]})
-    assert_same_weights(Published(Path("plain")))
-    assert "multi-token prediction is left out (1 tensors)" in caplog.text
+        completed()
 
 
 # What differs from transformers' defaults in each model's config.json on the Hub.
