@@ -7,9 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.backends import BACKEND_CHOICES, Needs
+from moe_plugin.backends import Needs
 from moe_plugin.backends.engine import Engine
-from moe_plugin.backends.fp8 import RECIPES
 from moe_plugin.backends.interface import Activation, Weights, whole_tensors
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
@@ -17,6 +16,7 @@ from moe_plugin.functional import Call, Routing, grouped_mlp, routed_mlp
 from moe_plugin.functional.delay import Delay
 from moe_plugin.functional.tracing import are_temporary, is_traced, through_ops
 from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear, unwrapped
+from moe_plugin.layer.options import Options
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -78,7 +78,8 @@ class GroupedMLP(nn.Module):
         require_positive_int("ffn_hidden_size", ffn_hidden_size)
         require_choice("bias", bias, (True, False))
         require_choice("dtype", dtype, (*_DTYPES, None))
-        check_options(backend, layout, delay_wgrad, fp8)
+        require_choice("layout", layout, LAYOUTS)
+        Options(backend, layout, delay_wgrad, fp8)
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.ffn_hidden_size = ffn_hidden_size
@@ -111,7 +112,11 @@ class GroupedMLP(nn.Module):
         self.linear_fc2.reset_parameters()
 
     def forward(
-        self, x: Tensor, tokens_per_expert: Tensor | Sequence[int], probs: Tensor
+        self,
+        x: Tensor,
+        tokens_per_expert: Tensor | Sequence[int] | None,
+        probs: Tensor,
+        routing: Routing | None = None,
     ) -> Tensor:
         """Run each expert on its rows.
 
@@ -121,9 +126,9 @@ class GroupedMLP(nn.Module):
             tokens_per_expert: `[num_experts]` integers, on any device.
             probs: `[rows]`, each row's router probability.
         """
+        arguments = x, routing or tokens_per_expert, probs
         if not is_traced():
-            return self._run(x, tokens_per_expert, probs)
-        arguments = x, tokens_per_expert, probs
+            return self._run(*arguments)
         y = through_ops(self._call(), *arguments, self._weights(), self._obstacle_to_tracing())
         return torch.compiler.disable(self._run)(*arguments) if y is None else y
 
@@ -135,7 +140,7 @@ class GroupedMLP(nn.Module):
             indices: `[tokens, top_k]` experts. -1 is a dropped slot.
             weights: `[tokens, top_k]` router probabilities. A dropped slot's may hold anything.
         """
-        return self(tokens, Routing(indices), weights)  # as a call, for the module's hooks
+        return self(tokens, None, weights, Routing(indices))  # as a call, for the module's hooks
 
     def _run(self, x: Tensor, choices: Any, probs: Tensor) -> Tensor:
         weights = self._weights()
@@ -272,11 +277,3 @@ def _check_interleave(size: int, activation: Activation, ffn_hidden_size: int) -
             f"glu_interleave_size={size} needs a gated activation and a width that is a multiple "
             f"of it, not {activation.name!r} and {ffn_hidden_size}; change them, or unset it."
         )
-
-
-def check_options(backend: str, layout: str, delay_wgrad: bool, fp8: str | None) -> None:
-    """Check the options that do not depend on the model."""
-    require_choice("backend", backend, BACKEND_CHOICES)
-    require_choice("layout", layout, LAYOUTS)
-    require_choice("delay_wgrad", delay_wgrad, (True, False))
-    require_choice("fp8", fp8, (*RECIPES, None))

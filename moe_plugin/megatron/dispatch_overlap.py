@@ -5,7 +5,6 @@ all-to-all is enqueued, and it puts the wgrad on a side stream, so that the two 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,17 +13,13 @@ from torch import Tensor
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 
 
-def run_wgrad_beside_dispatch(experts: GroupedMLP, layer: Any) -> None:
-    """Arrange it for the experts' `MoELayer`."""
-    layer.dispatch = functools.partial(_dispatch, experts, layer.dispatch)
-
-
-def _dispatch(experts: GroupedMLP, dispatch: Callable, hidden_states: Tensor, probs: Tensor) -> Any:
-    if torch.is_grad_enabled() and experts.need_backward_dw():
-        # The anchor keeps the node in the graph even if everything before the layer is frozen.
-        anchor = torch.empty((), device="cpu", requires_grad=True)
-        hidden_states = _WgradAfterDispatch.apply(experts, anchor, hidden_states)
-    return dispatch(hidden_states, probs)
+def run_wgrad_after_backward_of(dispatch_input: Tensor, experts: GroupedMLP) -> Tensor:
+    """Return the tensor to dispatch in place of the given one."""
+    if not (torch.is_grad_enabled() and experts.need_backward_dw()):
+        return dispatch_input
+    # The anchor keeps the node in the graph even if everything before the layer is frozen.
+    anchor = torch.empty((), device="cpu", requires_grad=True)
+    return _WgradAfterDispatch.apply(experts, anchor, dispatch_input)
 
 
 class _WgradAfterDispatch(torch.autograd.Function):

@@ -1,55 +1,83 @@
-"""Megatron's dispatchers, less the copies that the experts' own routing makes needless.
+"""Megatron's dispatchers, without the copies that the experts' own routing makes needless."""
 
-Each hands the experts unsorted tokens, with a `Routing` in place of the counts, and gets
-tokens back.
-"""
-
-import contextlib
-from collections.abc import Iterator
+import functools
+import logging
 from typing import Any
 
 import torch
+from megatron.core import __version__ as megatron_version
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
 from megatron.core.transformer.moe import token_dispatcher as stock
 from torch import Tensor
 
 from moe_plugin.functional import Routing
 from moe_plugin.megatron.versions import megatron_at_least
 
-
-def route_in_the_experts(layer: Any, fuses_gather: bool) -> None:
-    """Change the dispatcher of this `MoELayer`, unless that would gain nothing."""
-    dispatcher = getattr(layer, "token_dispatcher", None)
-    if dispatcher is not None and (kind := _replacement(dispatcher, fuses_gather)):
-        dispatcher.__class__ = kind
-        if issubclass(kind, _OnOneRank):
-            dispatcher.cudagraph_attrs = ["routing_map"]
+logger = logging.getLogger(__name__)
 
 
-def _replacement(dispatcher: Any, fuses_gather: bool) -> type | None:
+class UnsortedDispatcher(stock.MoETokenDispatcher):
+    """Hands the experts tokens in any order, and gets one weighted sum back for each."""
+
+    def unsorted_tokens(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
+        """Takes the place of `dispatch_postprocess`. The probabilities are `[tokens, slots]`."""
+        raise NotImplementedError
+
+    def combine_preprocess(self, tokens: Tensor) -> Tensor:
+        return tokens
+
+
+def dispatcher_class(
+    dispatcher: stock.MoETokenDispatcher, fuses_gather: bool
+) -> type[UnsortedDispatcher] | None:
+    """Return the class that replaces Megatron's dispatcher, or None if that one should stay."""
     config, kind = dispatcher.config, type(dispatcher)
-    if getattr(config, "moe_ep_invariant_combine", False):  # an order of summing of its own
+    if _megatron_is_newer_than_tested():
+        return None
+    if getattr(config, "moe_ep_invariant_combine", False):  # It sums in an order of its own.
         return None
     if config.overlap_moe_expert_parallel_comm and not megatron_at_least("0.20.1"):
-        return None  # the schedule frees the dispatched tokens, which the experts would keep
-    if config.moe_apply_probs_on_input and config.moe_router_topk > 1:
-        return None  # each of a token's rows is scaled apart
+        return None  # The schedule frees the dispatched tokens, which the experts would keep.
+    if kind is stock.MoEAlltoAllTokenDispatcher and dispatcher.ep_size * dispatcher.tp_size > 1:
+        # If the experts copy their rows, they move as much as Megatron's fused sort does.
+        saves_a_copy = fuses_gather or not config.moe_permute_fusion
+        sorts = dispatcher.num_local_experts > 1 and not dispatcher.drop_and_pad
+        return _AfterAllToAll if sorts and saves_a_copy else None
+    if config.moe_apply_probs_on_input and (
+        # Each of a token's rows is scaled separately. With a bias, even the rows that Megatron
+        # adds as padding, with a probability of zero, contribute to its output.
+        config.moe_router_topk > 1 or config.add_bias_linear or kind is stock.MoEFlexTokenDispatcher
+    ):
+        return None
     if dispatcher.ep_size == dispatcher.tp_size == 1:
         return _ON_ONE_RANK.get(kind)
-    if kind is stock.MoEAlltoAllTokenDispatcher and dispatcher.num_local_experts > 1:
-        # Copying, the experts would move as much as Megatron's fused sort, or its transpose.
-        gains = (fuses_gather or not config.moe_permute_fusion) and not dispatcher.drop_and_pad
-        return _AfterAllToAll if gains else None
-    is_deepep = type(getattr(dispatcher, "_comm_manager", None)) is stock._DeepepManager
-    if kind is stock.MoEFlexTokenDispatcher and is_deepep and not config.moe_apply_probs_on_input:
-        return _AfterDeepEP
-    return None
+    is_flex = kind is stock.MoEFlexTokenDispatcher
+    return (
+        _AfterDeepEP if is_flex and type(dispatcher._comm_manager) is stock._DeepepManager else None
+    )
 
 
-class _OnOneRank:
+@functools.cache
+def _megatron_is_newer_than_tested() -> bool:
+    """Our dispatchers replace whole methods, and would skip a step that a release adds to them."""
+    if is_newer := megatron_at_least("0.22"):
+        logger.warning(
+            "megatron-core %s is newer than this plugin's dispatchers, so the MoE layers keep "
+            "Megatron's. Upgrade moe_plugin to get fused routing.",
+            megatron_version,
+        )
+    return is_newer
+
+
+class _OnOneRank(UnsortedDispatcher):
     """With nothing to send, no copy and no count on the host is left."""
 
-    config: Any
-    shared_experts: Any
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.cudagraph_attrs = ["routing_map"]
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
@@ -62,20 +90,17 @@ class _OnOneRank:
     def token_dispatch(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return tokens, probs
 
-    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
+    def unsorted_tokens(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
         if self.shared_experts is not None:
             self.shared_experts.linear_fc1_forward_and_act()
-        # By the map, as a chosen probability can underflow. Padding to capacity marks more than K
-        # experts, but gives those a probability of zero, so they come last.
+        # The map decides, because a chosen probability can underflow. Padding to capacity marks
+        # more than K experts, but gives the extra ones a probability of zero, so they come last.
         ranking = probs.detach().masked_fill(~self.routing_map, -torch.inf)
         indices = ranking.topk(self.config.moe_router_topk).indices
         routing = Routing(indices.masked_fill(~self.routing_map.gather(1, indices), -1))
         return tokens, routing, probs.gather(1, indices)
 
-    def combine_preprocess(self, tokens: Tensor) -> Tensor:
-        return tokens
-
-    def token_combine(self, tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+    def token_combine(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
         return tokens
 
     def combine_postprocess(self, tokens: Tensor) -> Tensor:
@@ -101,39 +126,37 @@ _ON_ONE_RANK = {
 }
 
 
-class _AfterAllToAll(stock.MoEAlltoAllTokenDispatcher):
+class _AfterAllToAll(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher):
     """Rows arrive by source rank and then by expert. Each is a token with one slot."""
 
-    num_local_experts: int
-
-    def dispatch_postprocess(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
-        with self._nothing_to_sort():
-            rows, _, probs = super().dispatch_postprocess(rows, probs)
+    def unsorted_tokens(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
+        if self.shared_experts is not None and not megatron_at_least("0.18"):
+            self.shared_experts.linear_fc1_forward_and_act(rows)  # Later, `token_dispatch` does.
+        if self.tp_size > 1:
+            splits = self.output_splits_tp.tolist()
+            rows, probs = (
+                gather_from_sequence_parallel_region(
+                    tensor, group=self.tp_group, output_split_sizes=splits
+                )
+                for tensor in (rows, probs)
+            )
         sizes = self.num_global_tokens_per_local_expert.ravel().to(rows.device, non_blocking=True)
         chunks = torch.repeat_interleave(sizes, output_size=len(rows))
         return rows, Routing(chunks[:, None] % self.num_local_experts), probs[:, None]
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
-        with self._nothing_to_sort():
-            return super().combine_preprocess(rows)
-
-    @contextlib.contextmanager
-    def _nothing_to_sort(self) -> Iterator[None]:
-        """As with one local expert. Megatron's own methods still do the rest."""
-        num_experts, self.num_local_experts = self.num_local_experts, 1
-        try:
-            yield
-        finally:
-            self.num_local_experts = num_experts
+        if self.tp_size == 1:
+            return rows
+        splits = self.output_splits_tp.tolist()
+        return reduce_scatter_to_sequence_parallel_region(
+            rows.to(self.probs.dtype), group=self.tp_group, input_split_sizes=splits
+        ).to(rows.dtype)
 
 
-class _AfterDeepEP(stock.MoEFlexTokenDispatcher):
+class _AfterDeepEP(UnsortedDispatcher, stock.MoEFlexTokenDispatcher):
     """A token arrives once, with -1 in each slot that is another rank's."""
 
-    def dispatch_postprocess(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
+    def unsorted_tokens(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
         manager = self._comm_manager
         routing = Routing(manager.dispatched_indices, int(manager.tokens_per_expert.sum()))
         return tokens, routing, manager.dispatched_probs
-
-    def combine_preprocess(self, tokens: Tensor) -> Tensor:
-        return tokens

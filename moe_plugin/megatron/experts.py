@@ -14,14 +14,12 @@ from moe_plugin.backends import Needs
 from moe_plugin.backends.engine import Engine, require_capturable
 from moe_plugin.backends.interface import Weights
 from moe_plugin.errors import SettingError
+from moe_plugin.functional import Routing
 from moe_plugin.functional.gradients import is_under_megatron_fsdp
 from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.layer.options import Options
 from moe_plugin.megatron import fsdp, offloading, precision, settings
-from moe_plugin.megatron.adoption import when_adopted
-from moe_plugin.megatron.compat.refit import explain_stacked_refits
 from moe_plugin.megatron.cuda_graphs import Capture
-from moe_plugin.megatron.dispatch_overlap import run_wgrad_beside_dispatch
-from moe_plugin.megatron.dispatchers import route_in_the_experts
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
 from moe_plugin.megatron.linear import ExpertLinear
 from moe_plugin.megatron.sharding import GATE_FIRST, Offsets, extra_state
@@ -43,28 +41,24 @@ class FusedExperts(GroupedMLP):
         pg_collection: ProcessGroupCollection,
         name: str | None = None,  # Megatron's key for per-module quantisation, which is refused
         *,
-        backend: str,
-        layout: str | None,
-        delay_wgrad: bool,
-        fp8: str | None,
-        fused_routing: bool = True,
+        options: Options,
         replaces_grouped: bool,  # whether the spec had TEGroupedMLP
     ) -> None:
-        layout = settings.resolve_layout(config, layout)
+        layout = settings.resolve_layout(config, options.layout)
         check_settings(config, layout)
         _check_tensor_parallel(config, pg_collection.expt_tp.size())
         if getattr(job_flags(), "use_megatron_fsdp", False):
             fsdp.check_checkpoints(config, layout == "stacked")
         same_buffers = replaces_grouped and not precision.quantises_parameters(config)
         self._flat_optimizer = FlatOptimizerGuard(layout == "stacked", same_buffers)
-        self.config, self._groups = config, pg_collection
+        self.config, self.groups = config, pg_collection
         self.ep_group = pg_collection.ep
         self.tp_group = pg_collection.expt_tp
         self.dp_group = pg_collection.expt_dp
         self._offloads = offloading.is_asked_for(config)
         self._capture = Capture.of(config)
         self._replayed = self._capture is Capture.LAYER
-        delayed = delay_wgrad or settings.megatron_runs_wgrad(config)
+        delayed = options.delay_wgrad or settings.megatron_runs_wgrad(config)
         if delayed and self._replayed:
             warnings.warn(
                 "delay_wgrad: a layer's CUDA graph ends with its backward pass, so the experts' "
@@ -80,29 +74,29 @@ class FusedExperts(GroupedMLP):
             **settings.activation_options(config),
             bias=config.add_bias_linear,
             delay_wgrad=delayed,
-            fp8=precision.resolve_recipe(config, fp8),
-            backend=backend,
+            fp8=precision.resolve_recipe(config, options.fp8),
+            backend=options.backend,
             layout=layout,
             dtype=config.params_dtype,
             device=settings.initial_device(config),
             glu_interleave_size=settings.interleave_size(config),
         )
 
-        if fp8 is None:
+        if options.fp8 is None:
             precision.point_out_blockwise(self._fp8)
-        if layout == "stacked":
-            explain_stacked_refits()
         if precision.quantises_parameters(config):
             precision.report_unquantised_parameters(self, config, pg_collection)
         self.register_load_state_dict_pre_hook(_drop_extra_state)
-        changes_to_layer: list[Callable[[Any], None]] = []
-        if delayed and not settings.megatron_runs_wgrad(config):
-            changes_to_layer.append(partial(run_wgrad_beside_dispatch, self))
-        if self._fp8 and precision.spares_some_layers(config):
-            changes_to_layer.append(partial(precision.spare_if_asked, self, config))
-        if fused_routing:  # last, when the layer's precision is settled
-            changes_to_layer.append(self._take_over_routing)
-        when_adopted(self, changes_to_layer)
+
+    @property
+    def fuses_gather(self) -> bool:
+        """Whether the GEMMs read unsorted tokens where they lie, without a copy."""
+        return self._engine_to_come().mover.fuses_gather
+
+    def turn_off_fp8(self) -> None:
+        if self._fp8:
+            self._fp8 = None
+            self._check_backend()
 
     @property
     def is_first_microbatch(self) -> bool:
@@ -128,7 +122,11 @@ class FusedExperts(GroupedMLP):
         super().reset_parameters()
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, tokens_per_expert: Tensor, probs: Tensor
+        self,
+        hidden_states: Tensor,
+        tokens_per_expert: Tensor | None,
+        probs: Tensor,
+        routing: Routing | None = None,
     ) -> tuple[Tensor, None]:
         """Return the output, and None for the bias that `MoELayer` would otherwise have to add."""
         if self.config.moe_apply_probs_on_input:
@@ -136,7 +134,9 @@ class FusedExperts(GroupedMLP):
             probs = torch.ones_like(probs)
         elif not self._fp8 and settings.schedule_frees_input(self.config, self.num_experts):
             hidden_states = hidden_states.clone()  # in FP8, backward has a quantised copy
-        run = partial(super().forward, tokens_per_expert=tokens_per_expert, probs=probs)
+        run = partial(
+            super().forward, tokens_per_expert=tokens_per_expert, probs=probs, routing=routing
+        )
         return self._hooked(run, hidden_states), None
 
     def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
@@ -145,9 +145,6 @@ class FusedExperts(GroupedMLP):
                 "These experts are set up for their dispatcher; call their MoELayer."
             )
         return super().routed(tokens, indices, weights)[0]
-
-    def _take_over_routing(self, layer: Any) -> None:
-        route_in_the_experts(layer, self._engine_to_come().mover.fuses_gather)
 
     def _hooked(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """With what Megatron's offloading and FSDP need around the call."""
@@ -197,7 +194,7 @@ class FusedExperts(GroupedMLP):
 
     def _make_linear(self, *arguments: Any) -> ExpertLinear:
         is_fc1 = not hasattr(self, "linear_fc1")
-        return ExpertLinear(*arguments, config=self.config, groups=self._groups, is_fc1=is_fc1)
+        return ExpertLinear(*arguments, config=self.config, groups=self.groups, is_fc1=is_fc1)
 
     def _weights(self) -> Weights:
         self.linear_fc1()

@@ -9,7 +9,6 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,35 +75,16 @@ def recipe_named(scaling: str, fp8_format: str | None) -> str | None:
     return name if name in RECIPES else None
 
 
-def spares_some_layers(config: TransformerConfig) -> bool:
-    return config.first_last_layers_bf16 or getattr(config, "keep_mtp_in_bf16", False)
-
-
-def spare_if_asked(experts: GroupedMLP, config: TransformerConfig, layer: Any) -> None:
-    """Turn FP8 off, now or when `layer`, their `MoELayer`, learns its number."""
-    if getattr(layer, "is_mtp_layer", False):  # numbered apart
-        if getattr(config, "keep_mtp_in_bf16", False):
-            _spare(experts)
-        return
-    layer.set_layer_number = functools.partial(_numbered, experts, config, layer.set_layer_number)
-    if layer.layer_number is not None:
-        _spare_if_first_or_last(experts, config, layer.layer_number)
-
-
-def _numbered(experts: GroupedMLP, config: Any, set_layer_number: Callable, number: int) -> None:
-    set_layer_number(number)
-    _spare_if_first_or_last(experts, config, number)
-
-
-def _spare_if_first_or_last(experts: GroupedMLP, config: TransformerConfig, number: int) -> None:
+def stays_unquantised(
+    config: TransformerConfig, layer_number: int | None, is_mtp_layer: bool
+) -> bool:
+    """Whether the config keeps this layer out of FP8. The number is None until it is set."""
+    if is_mtp_layer:  # These are numbered separately.
+        return getattr(config, "keep_mtp_in_bf16", False)
     # 0.16 marks multi-token prediction layers only by numbers beyond the last.
-    if number <= config.num_layers and is_first_last_bf16_layer(config, number - 1):
-        _spare(experts)
-
-
-def _spare(experts: GroupedMLP) -> None:
-    experts._fp8 = None
-    experts._check_backend()
+    if layer_number is None or layer_number > config.num_layers:
+        return False
+    return is_first_last_bf16_layer(config, layer_number - 1)
 
 
 def quantises_parameters(config: TransformerConfig) -> bool:

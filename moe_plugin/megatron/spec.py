@@ -3,25 +3,21 @@
 import copy
 import dataclasses
 import functools
-import os
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from megatron.core import parallel_state
-from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moe_plugin.errors import SettingError, require_choice
-from moe_plugin.layer.grouped_mlp import check_options
-from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
-from moe_plugin.megatron.experts import FusedExperts
+from moe_plugin.errors import SettingError
+from moe_plugin.layer.options import Options
+from moe_plugin.megatron.compat import patch_megatron
 from moe_plugin.megatron.in_place_of import InPlaceOf
+from moe_plugin.megatron.moe_layer import class_and_submodules, fused_layer_class
 from moe_plugin.megatron.versions import megatron_at_least
 
 Spec = TypeVar("Spec")
-_OPTIONS = "MOE_PLUGIN_OPTIONS"
 _SPEC_FIELD = "transformer_layer_spec"
 
 
@@ -50,19 +46,15 @@ def with_fused_experts(
         fp8: As for `GroupedMLP`. By default the config's `fp8` and `fp8_recipe`, or `fp4`, decide.
         fused_routing: Let the experts sort the tokens, where that spares the dispatcher a copy.
     """
-    check_options(backend, "per_expert" if layout is None else layout, delay_wgrad, fp8)
-    require_choice("fused_routing", fused_routing, (True, False))
-    # We tell users to save in that format. Here, because a pipeline stage may build no experts.
-    repair_reshardable_state()
-    options = {"backend": backend, "layout": layout, "delay_wgrad": delay_wgrad, "fp8": fp8}
-    options["fused_routing"] = fused_routing
+    options = Options(backend, layout, delay_wgrad, fp8, fused_routing)
+    patch_megatron()  # Here, because a pipeline stage may build no MoE layer.
     if dataclasses.is_dataclass(spec) and _SPEC_FIELD in vars(spec):
         return _copy_with(spec, {_SPEC_FIELD: _fused_field(vars(spec)[_SPEC_FIELD], options)})
     return _fused(spec, options)
 
 
-def _fused(spec: Any, options: dict[str, Any]) -> Any:
-    fused = _replace_experts(spec, options)
+def _fused(spec: Any, options: Options) -> Any:
+    fused = _replace_layers(spec, options)
     if fused is spec and not _is_pipeline_stage(spec):
         raise SettingError(
             f"The {type(spec).__name__} given to with_fused_experts has no MoE layer; "
@@ -71,7 +63,7 @@ def _fused(spec: Any, options: dict[str, Any]) -> Any:
     return copy.copy(fused)
 
 
-def _fused_field(field: Any, options: dict[str, Any]) -> Any:
+def _fused_field(field: Any, options: Options) -> Any:
     """A model config holds a spec, a function that makes one, or None for Megatron's."""
     if isinstance(field, InPlaceOf):
         field = field.original
@@ -84,7 +76,7 @@ def _fused_field(field: Any, options: dict[str, Any]) -> Any:
     return InPlaceOf(field).calling(functools.partial(_fused_result, field, options))
 
 
-def _fused_result(make: Callable, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+def _fused_result(make: Callable, options: Options, /, *args: Any, **kwargs: Any) -> Any:
     return _fused(make(*args, **kwargs), options)
 
 
@@ -115,25 +107,11 @@ class _GptSpec:
             raise SettingError(
                 "gpt_spec has no MoE layer to fuse; pass --num-experts, or drop --spec."
             )
-        options = parse_options(os.environ.get(_OPTIONS, ""))
+        options = vars(Options.from_environment())
         return with_fused_experts(default_layer_spec(model_config, vp_stage), **options)
 
 
 gpt_spec = _GptSpec()
-
-
-def parse_options(text: str) -> dict[str, Any]:
-    words = {"true": True, "false": False, "1": True, "0": False, "none": None, "null": None}
-    options = {}
-    for item in re.sub(r"\s*=\s*", "=", text).replace(",", " ").lower().split():
-        key, _, value = item.partition("=")
-        if key not in ("backend", "layout", "delay_wgrad", "fp8", "fused_routing") or not value:
-            raise SettingError(
-                f"{_OPTIONS} holds {item!r}; write key=value pairs such as "
-                "backend=triton,layout=stacked,delay_wgrad=true."
-            )
-        options[key] = words.get(value, value)
-    return options
 
 
 def _is_pipeline_stage(spec: Any) -> bool:
@@ -145,31 +123,19 @@ def _is_pipeline_stage(spec: Any) -> bool:
     )
 
 
-def _fused_entry(replaced: Any, options: dict[str, Any]) -> Any:
-    # An entry is a ModuleSpec in 0.16, and a callable from 0.17.
-    if isinstance(replaced, InPlaceOf):
-        replaced = replaced.original
-    is_spec = isinstance(replaced, ModuleSpec)
-    builder = replaced.module if is_spec else getattr(replaced, "func", replaced)
-    if builder is FusedExperts:
-        grouped = replaced.params["replaces_grouped"]
-    else:
-        grouped = isinstance(builder, type) and issubclass(builder, TEGroupedMLP)
-    options = options | {"replaces_grouped": grouped}
-    if megatron_at_least("0.17"):
-        return InPlaceOf(replaced).calling(functools.partial(FusedExperts, **options))
-    return ModuleSpec(module=FusedExperts, params=options)
-
-
-def _replace_experts(spec: Any, options: dict[str, Any]) -> Any:
-    """Copy the path down to each experts entry. What leads to none is returned as it is.
+def _replace_layers(spec: Any, options: Options) -> Any:
+    """Copy the path down to each MoE layer. What leads to none is returned as it is.
 
     Specs nest differently in every release and model family, so this follows any container.
     """
-    if isinstance(spec, MoESubmodules):
-        return _copy_with(spec, {"experts": _fused_entry(spec.experts, options)})
+    kind, submodules = class_and_submodules(spec)
+    if isinstance(submodules, MoESubmodules):
+        fused = fused_layer_class(kind, options)
+        if isinstance(spec, ModuleSpec):
+            return _copy_with(spec, {"module": fused})
+        return functools.partial(fused, *spec.args, **spec.keywords)
     if isinstance(spec, functools.partial):
-        keywords = _replace_experts(spec.keywords, options)
+        keywords = _replace_layers(spec.keywords, options)
         unchanged = keywords is spec.keywords
         return spec if unchanged else functools.partial(spec.func, *spec.args, **keywords)
 
@@ -180,7 +146,7 @@ def _replace_experts(spec: Any, options: dict[str, Any]) -> Any:
         children = dict(enumerate(spec))
     else:
         return spec
-    replaced = {key: _replace_experts(child, options) for key, child in children.items()}
+    replaced = {key: _replace_layers(child, options) for key, child in children.items()}
     if all(replaced[key] is child for key, child in children.items()):
         return spec
     if is_dataclass:

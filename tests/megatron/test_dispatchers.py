@@ -9,7 +9,7 @@ import torch
 from moe_plugin.megatron.versions import megatron_at_least
 from tests.support import deepep, exhaustive
 from tests.support.gpt_job import Job, experts_of, gpt
-from tests.support.moe_layer import with_ddp
+from tests.support.moe_layer import moe_layer, with_ddp
 from tests.support.ranks import on_ranks
 from tests.support.training import assert_same_curve
 
@@ -20,6 +20,8 @@ DROP = {"moe_expert_capacity_factor": 0.7}
 PAD = {"moe_expert_capacity_factor": 1.3, "moe_pad_expert_input_to_capacity": True}
 SHARED = {"moe_shared_expert_intermediate_size": 16, "add_bias_linear": False}
 ETP = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "add_bias_linear": False}
+MANY = {"num_moe_experts": 160, "moe_router_topk": 8, "add_bias_linear": False}
+ON_INPUT = {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}
 BOTH = {"permute", "sort_chunks_by_idxs"}
 
 
@@ -64,11 +66,15 @@ def follow_stock(plugin, settings):
     [
         (1, PAD | recomputing("moe"), set()),
         (1, DROP | SHARED | {"moe_shared_expert_overlap": True}, set()),
+        (1, DROP | MANY, set()),
+        (1, PAD | ON_INPUT, {"permute"}),
+        (1, PAD | ON_INPUT | {"add_bias_linear": False}, set()),
         (1, {"moe_token_dispatcher_type": "allgather"} | SHARED, set()),
         (2, EP | DROP | SHARED | {"moe_shared_expert_overlap": True}, {"permute"}),
         (2, DEEPEP | DROP | recomputing("moe"), set()),
         exhaustive(2, DEEPEP | SHARED, set()),
-        exhaustive(2, ETP, {"permute"}),
+        (2, ETP, {"permute"}),
+        exhaustive(2, EP | MANY, {"permute"}),
         exhaustive(2, EP | PAD, {"permute"}),
         exhaustive(2, EP | {"moe_token_dispatcher_type": "allgather"}, {"permute"}),
     ],
@@ -109,3 +115,20 @@ def overlap_1f1b(settings):
 def test_the_1f1b_overlap_keeps_megatrons_copy_where_it_frees_the_tokens(settings, copy):
     for copies in on_ranks(2, overlap_1f1b, settings):
         assert (copy in copies) != megatron_at_least("0.20.1")
+
+
+def slots_given_to_the_experts():
+    with moe_layer(**DROP) as layer:
+        seen = {}
+        layer.router.register_forward_hook(lambda _, __, output: seen.update(map=output[1]))
+        layer.experts.register_forward_pre_hook(lambda _, inputs: seen.update(routing=inputs[3]))
+        layer(torch.randn(32, 1, 16))
+        return seen["map"].tolist(), seen["routing"].indices.tolist()
+
+
+def test_a_dropped_slot_reaches_the_experts_as_minus_one():
+    """Its probability is zero, so a loss curve cannot tell that an expert ran on it for nothing."""
+    [(routing_map, indices)] = on_ranks(1, slots_given_to_the_experts)
+    assert any(-1 in slots for slots in indices)
+    for chosen, slots in zip(routing_map, indices, strict=True):
+        assert {*slots} - {-1} == {expert for expert, is_chosen in enumerate(chosen) if is_chosen}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moe_plugin.errors import SettingError
+from moe_plugin.megatron.precision import stays_unquantised
 from tests.megatron.test_settings import build
 from tests.support.cases import grads, main_grads, make_batch, stacked
 from tests.support.fp8_cases import FROM_THE_RECIPE, assert_within, by_the_recipe
@@ -102,11 +103,9 @@ def test_first_and_last_layers_stay_unquantised_across_pipeline_stages():
     ids=str,
 )
 def test_multi_token_prediction_layers_are_spared_only_by_their_own_setting(marks, recipe):
-    experts = build(recipe="blockwise", first_last_layers_bf16=True, **marks)
-    layer = torch.nn.Module()
-    vars(layer).update(marks, set_layer_number=None)
-    layer.experts = experts
-    assert f"fp8={recipe!r}" in repr(experts)
+    config = build(first_last_layers_bf16=True, **marks).config
+    place = marks["layer_number"], marks.get("is_mtp_layer", False)
+    assert stays_unquantised(config, *place) == (recipe is None)
 
 
 def run_in_a_node_of_the_1f1b_schedule(backend, recipe, **fields):

@@ -16,6 +16,7 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 
 from moe_plugin import functional
 from moe_plugin.errors import SettingError
+from moe_plugin.layer.options import Options
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.support import RULES
@@ -40,8 +41,8 @@ def build(layout=None, tensor_parallel=1, recipe=None, backend="auto", **fields)
         types.SimpleNamespace(size=lambda n=n: n, rank=lambda: 0) for n in (1, tensor_parallel)
     )
     groups = types.SimpleNamespace(ep=one, expt_tp=split, expt_dp=one, tp=split)
-    options = {"backend": backend, "layout": layout, "delay_wgrad": False, "fp8": recipe}
-    return FusedExperts(2, config, groups, **options, replaces_grouped=True)
+    options = Options(backend, layout, fp8=recipe)
+    return FusedExperts(2, config, groups, options=options, replaces_grouped=True)
 
 
 def set_flags(monkeypatch, **flags):
@@ -52,29 +53,53 @@ def set_flags(monkeypatch, **flags):
 
 
 pytestmark = pytest.mark.smoke
-VERDICTS = {name: rule.verdict for rule in RULES for name in rule.names.split()}
+# Written out, so that a rule which goes missing or changes its verdict fails a test.
+WARNED = "use_transformer_engine_op_fuser moe_use_grouped_tensor moe_use_legacy_grouped_gemm"
+REFUSED = """
+    activation_func_fp8_input_store fp8_recipe_attrs fp4_recipe_attrs use_kitchen quant_recipe
+    moe_dispatch_fwd_dtype moe_combine_bwd_dtype activation_func_tanh_clamp_scale
+    activation_func_tanh_clamp_scale_linear use_te_activation_func batch_invariant_mode
+    moe_megakernel_backend moe_virtual_expert_load_balance moe_ncclep_zero_copy
+    moe_training_matches_inference --moe-use-upcycling expert_gtp_weight_remat_size
+    transformer_impl moe_paged_stash --megatron-fsdp-version
+"""
+VERDICTS = (
+    dict.fromkeys([*WARNED.split(), "cpu_offloading"], "warned")
+    | dict.fromkeys(REFUSED.split(), "refused")
+    | {"--optimizer": "refused if stacked"}
+)
+# For a setting that is not a switch: a value that meets the verdict, and one that is harmless.
 VALUES = {
-    "moe_dispatch_fwd_dtype": "mxfp8",
-    "expert_gtp_weight_remat_size": 2,
-    "transformer_impl": "inference_optimized",
-    "--megatron-fsdp-version": 2,
-    "--optimizer": "muon",
+    "moe_dispatch_fwd_dtype": ("mxfp8", "bf16"),
+    "moe_combine_bwd_dtype": ("mxfp8", "bf16"),
+    "expert_gtp_weight_remat_size": (2, 1),
+    "transformer_impl": ("inference_optimized", "local"),
+    "--megatron-fsdp-version": (2, 1),
+    "--optimizer": ("muon", "sgd"),
 }
 
 
+@pytest.mark.filterwarnings("error:.*is not supported")
 @pytest.mark.parametrize("name", VERDICTS)
 def test_each_setting_is_named_at_start_up(monkeypatch, name):
-    value, fields = VALUES.get(name, True), {}
-    if name.startswith("--"):
+    def build_with(value, layout):
+        if not name.startswith("--"):
+            return build(layout, **{name: value})
         set_flags(monkeypatch, **{name[2:].replace("-", "_"): value})
-    else:
-        fields[name] = value
+        return build(layout)
+
+    value, harmless = VALUES.get(name, (True, False))
+    build_with(harmless, "stacked")
     if VERDICTS[name] == "refused if stacked":
-        build("per_expert", **fields)
+        build_with(value, "per_expert")
     expect = pytest.warns if VERDICTS[name] == "warned" else pytest.raises
     kind = UserWarning if VERDICTS[name] == "warned" else SettingError
     with expect(kind, match=re.escape(f"{name}={value!r} is not supported")):
-        build("stacked", **fields)
+        build_with(value, "stacked" if name == "--optimizer" else "per_expert")
+
+
+def test_every_rule_is_tried():
+    assert {name for rule in RULES for name in rule.names.split()} == VERDICTS.keys()
 
 
 def megatrons_names():

@@ -7,21 +7,15 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 import moe_plugin
 from moe_plugin.errors import SettingError
+from moe_plugin.layer.options import Options
 from moe_plugin.megatron import with_fused_experts
-from moe_plugin.megatron.experts import FusedExperts
-from moe_plugin.megatron.spec import parse_options
+from moe_plugin.megatron.moe_layer import FusedMoELayer, class_and_submodules
 
 pytestmark = pytest.mark.smoke
 
 
-def experts_entry(layer_spec):
-    mlp = layer_spec.submodules.mlp
-    return (mlp.keywords["submodules"] if hasattr(mlp, "keywords") else mlp.submodules).experts
-
-
 def is_fused(layer_spec):
-    entry = experts_entry(layer_spec)
-    return repr(FusedExperts) in repr(entry)
+    return issubclass(class_and_submodules(layer_spec.submodules.mlp)[0], FusedMoELayer)
 
 
 def test_a_layer_spec_is_copied():
@@ -53,8 +47,9 @@ def test_multi_token_prediction_and_hybrid_specs():
     assert not is_fused(hybrid.submodules.moe_layer)
 
     mtp = get_mtp_layer_spec(get_gpt_layer_local_spec(num_experts=4), use_transformer_engine=False)
-    assert "FusedExperts" in repr(with_fused_experts(mtp))
-    assert "FusedExperts" not in repr(mtp)
+    [field] = [name for name in vars(mtp.submodules) if name.endswith("_layer")]
+    assert is_fused(getattr(with_fused_experts(mtp).submodules, field))
+    assert not is_fused(getattr(mtp.submodules, field))
 
 
 def test_a_spec_with_no_experts_is_an_error():
@@ -69,9 +64,17 @@ def test_options_are_checked_at_once():
         with_fused_experts(get_gpt_layer_local_spec(num_experts=4), backend="tritan")
 
 
-def test_options_from_the_environment():
-    wanted = {"backend": "triton", "delay_wgrad": True, "layout": None}
-    assert parse_options("backend=Triton, delay_wgrad = True layout=None") == wanted
-    assert parse_options("") == {}
+def test_options_from_the_environment(monkeypatch):
+    def parsed(text):
+        monkeypatch.setenv("MOE_PLUGIN_OPTIONS", text)
+        return Options.from_environment()
+
+    assert parsed("backend=Triton, delay_wgrad = True layout=None") == Options("triton", None, True)
+    assert parsed("") == Options()
     with pytest.raises(SettingError, match="MOE_PLUGIN_OPTIONS holds 'delay=1'; write key=value"):
-        parse_options("delay=1")
+        parsed("delay=1")
+
+
+def test_the_last_wrapping_gives_the_options():
+    twice = with_fused_experts(with_fused_experts(get_gpt_layer_local_spec(num_experts=4)), "torch")
+    assert class_and_submodules(twice.submodules.mlp)[0].options == Options("torch")
