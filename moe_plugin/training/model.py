@@ -15,8 +15,8 @@ from megatron.core.transformer.module import Float16Module
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import with_fused_experts
-from moe_plugin.megatron.compat import mathematics, repairs
-from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
+from moe_plugin.megatron.compat import Scope, apply_patches
+from moe_plugin.megatron.compat.local_layers import fix_block_spec
 from moe_plugin.megatron.settings import megatron_runs_wgrad
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.balancing import balance_across_layers
@@ -40,18 +40,14 @@ def build_optimizer(
 ) -> MegatronOptimizer:
     with megatron_refusals("optimizer"):
         optimizer = get_megatron_optimizer(megatron.optimizer, model)
-    mathematics.repair_loss_scale(optimizer)
     connect_schedule(megatron.transformer, model, optimizer)
     return optimizer
 
 
 def build_chunks(config: Config, megatron: MegatronConfig) -> list[GPTModel]:
     """One bare model, or one for each virtual pipeline stage."""
-    repairs.repair_router()
-    repairs.repair_norm_recomputation()
-    repairs.repair_torch_norm()
-    repairs.repair_linears()
-    repair_reshardable_state()
+    for scope in Scope:
+        apply_patches(scope)
     stages = megatron.transformer.virtual_pipeline_model_parallel_size
     with megatron_refusals("model"):
         return [_chunk(config, megatron, stage) for stage in (range(stages) if stages else [None])]
@@ -79,9 +75,6 @@ def _chunk(config: Config, megatron: MegatronConfig, stage: int | None) -> GPTMo
         balance_across_layers(model)
     if config.data.mask_documents:
         mask_documents(model)
-    repairs.repair_stock_experts(model)
-    mathematics.repair_attention_sinks(model)
-    mathematics.repair_latent_keys(model)
     for parameter in model.parameters():
         set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return model
@@ -93,25 +86,18 @@ def _wrapped(model: GPTModel, megatron: MegatronConfig, first: bool) -> Distribu
         model.cuda()
     if transformer.bf16 or transformer.fp16:
         model = Float16Module(transformer, model)
-    mathematics.repair_routers(model)
     return DistributedDataParallel(transformer, megatron.ddp, model, disable_bucketing=not first)
 
 
 def _block_spec(experts: ExpertsSection, config: TransformerConfig, stage: int | None) -> Any:
-    on_te = config.transformer_impl == "transformer_engine"
     spec = get_gpt_decoder_block_spec(
         config,
-        use_transformer_engine=on_te,
+        use_transformer_engine=config.transformer_impl == "transformer_engine",
         normalization=config.normalization,
         qk_l2_norm=config.qk_l2_norm,
         vp_stage=stage,
     )
-    if on_te:
-        repairs.repair_te_checkpoint_keys(spec)
-    else:
-        repairs.repair_final_norm(spec, config)
-        if config.multi_latent_attention:
-            repairs.repair_latent_attention(spec)
+    fix_block_spec(spec, config)
     if experts.backend != "megatron":
         return with_fused_experts(spec, **vars(experts))
     for name in ("delay_wgrad", "fp8"):

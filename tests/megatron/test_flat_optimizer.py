@@ -22,7 +22,7 @@ def run(experts, steps, load=None, save=None, flags=None):
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    from moe_plugin.megatron.compat.repairs import loadable_torch_adam
+    from moe_plugin.megatron.compat.optimizer_state import loadable_torch_adam
 
     if flags:
         defaults = {"optimizer": "adam", "use_distributed_optimizer": True, "finetune": False}

@@ -101,7 +101,7 @@ def exchange_with_fsdp2(folder, layout):
     """DDP, FSDP2 and DDP again take turns, with the optimizer's state."""
     from megatron.core import dist_checkpointing, parallel_state
 
-    from moe_plugin.megatron.compat.repairs import loadable_torch_adam
+    from moe_plugin.megatron.compat.optimizer_state import loadable_torch_adam
 
     def state(job, is_loading):
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)

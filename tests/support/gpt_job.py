@@ -28,13 +28,12 @@ def gpt(plugin=None, on_te=False, layer_class=None, **settings):
     from megatron.core.transformer.module import Float16Module
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.compat import repairs
+    from moe_plugin.megatron.compat import Scope, apply_patches
     from moe_plugin.training import ranks
 
     settings["transformer_impl"] = "transformer_engine" if on_te else "local"
     config = TransformerConfig(**MODEL | settings)
-    repairs.repair_router()
-    repairs.repair_torch_norm()
+    apply_patches(Scope.CRASHES)
     if on_te:
         te_source.run_tes_own_layers()
     with ranks.model_parallel(config):

@@ -23,12 +23,11 @@ def moe_layer(plugin=None, stock=False, **settings):
     from megatron.core.transformer import TransformerConfig, build_module
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.compat import repairs
+    from moe_plugin.megatron.compat import Scope, apply_patches
     from moe_plugin.training import ranks
 
     config = TransformerConfig(**SETTINGS | settings)
-    repairs.repair_router()
-    repairs.repair_torch_norm()
+    apply_patches(Scope.CRASHES)
     with ranks.model_parallel(config):
         ranks.seed_step(0, 0)
         spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)

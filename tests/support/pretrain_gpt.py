@@ -10,7 +10,8 @@ import types
 
 import torch
 
-from moe_plugin.megatron.compat import cpu, repairs
+from moe_plugin.megatron.compat import Scope, apply_patches, cpu
+from moe_plugin.megatron.compat.optimizer_state import loadable_torch_adam
 from moe_plugin.megatron.versions import megatron_at_least
 
 job = types.SimpleNamespace(step=None)
@@ -36,8 +37,6 @@ def datasets(*_, **__):
 def reporting(train_step):
     @functools.wraps(train_step)
     def step(forward, data, model, *args, **kwargs):
-        if job.step is None:
-            repairs.repair_stock_experts(model[0])
         job.step = kwargs["iteration"] + 1
         result = train_step(forward, data, model, *args, **kwargs)
         [experts] = {m for name, m in model[0].named_modules() if name.endswith("0.mlp.experts")}
@@ -55,9 +54,9 @@ def reporting(train_step):
     return step
 
 
-def repaired(load_checkpoint):
+def with_torch_adam(load_checkpoint):
     def load(model, optimizer, *args, **kwargs):
-        with repairs.loadable_torch_adam(optimizer):
+        with loadable_torch_adam(optimizer):
             return load_checkpoint(model, optimizer, *args, **kwargs)
 
     return load
@@ -65,7 +64,7 @@ def repaired(load_checkpoint):
 
 if __name__ == "__main__":
     cpu.run_megatron_on_cpu()
-    repairs.repair_torch_norm()
+    apply_patches(Scope.CRASHES)
 
     from megatron.core.enums import ModelType
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
@@ -80,7 +79,7 @@ if __name__ == "__main__":
         training.initialize_megatron, allow_no_cuda=True
     )
     training.train_step = reporting(training.train_step)
-    training.load_checkpoint = repaired(training.load_checkpoint)
+    training.load_checkpoint = with_torch_adam(training.load_checkpoint)
 
     datasets.is_distributed = True
     flags = arguments.parse_and_validate_args()

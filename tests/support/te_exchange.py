@@ -22,7 +22,7 @@ def train(fused, steps, load=None, save=None):
     from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.compat.repairs import loadable_torch_adam
+    from moe_plugin.megatron.compat.optimizer_state import loadable_torch_adam
     from tests.support.moe_layer import SETTINGS, with_ddp
 
     config = TransformerConfig(**SETTINGS, moe_grouped_gemm=True, use_cpu_initialization=True)
@@ -66,8 +66,10 @@ def main(wheel, folder):
     sys.modules["transformer_engine.pytorch.optimizers"] = None  # Megatron then takes PyTorch's
     from megatron.core import parallel_state
 
+    from moe_plugin.megatron.compat import Scope, apply_patches
     from moe_plugin.training import ranks
 
+    apply_patches(Scope.CRASHES)
     with ranks.world(), mock.patch("torch.cuda.is_available", return_value=True):
         parallel_state.initialize_model_parallel()
         ranks.seed_step(0, 0)

@@ -17,7 +17,7 @@ def main(release, runs):
     from tests.support.training import train_here
 
     def report(run):
-        from moe_plugin.megatron.compat.repairs import member_optimizers
+        from moe_plugin.megatron.compat.optimizer_state import member_optimizers
 
         kinds = {type(module).__name__ for module in run.model[0].modules()}
         kinds |= {type(member.optimizer).__name__ for member in member_optimizers(run.optimizer)}

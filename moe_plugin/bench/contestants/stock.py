@@ -47,7 +47,6 @@ def moe_layer(name: str, work: Workload) -> Any:
     from megatron.core.transformer import ModuleSpec, build_module
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.compat import repairs
 
     config = _config(name, work)
     spec = get_moe_module_spec(
@@ -62,7 +61,6 @@ def moe_layer(name: str, work: Workload) -> Any:
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     )
     layer.set_layer_number(1)
-    repairs.repair_stock_experts(layer)
     for local_name, parameter in layer.experts.named_parameters():
         work.lend(parameter, *stacked_place(local_name))
     if fp8:
@@ -85,7 +83,7 @@ def start_megatron() -> None:
     """Become a job of one rank, for as long as the process lives."""
     from megatron.core import parallel_state
 
-    from moe_plugin.megatron.compat import repairs
+    from moe_plugin.megatron.compat import Scope, apply_patches
     from moe_plugin.training import ranks
 
     if not distributed.is_initialized():
@@ -94,7 +92,7 @@ def start_megatron() -> None:
         atexit.register(stack.close)
     parallel_state.initialize_model_parallel()
     ranks.seed_step(0, 0)
-    repairs.repair_router()
+    apply_patches(Scope.CRASHES)
     allow_many_compilations()
 
 

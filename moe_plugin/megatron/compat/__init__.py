@@ -1,13 +1,14 @@
-"""Patches for Megatron's bugs. Importing this package applies none of them."""
+"""Patches for Megatron's bugs. Importing this package registers them all, and applies none."""
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.megatron.compat.reshardable_state import repair_reshardable_state
+from moe_plugin.megatron.compat import aux_losses, gradients, local_layers  # noqa: F401
+from moe_plugin.megatron.compat.registry import Scope, apply_patches
 
 
 def patch_megatron() -> None:
     """Apply the patches that any job needs. Call it on every rank; a second call does nothing."""
-    repair_reshardable_state()
+    apply_patches(Scope.ANY_JOB)
 
 
 def check_job(config: TransformerConfig) -> None:

@@ -7,7 +7,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 from megatron.core.optimizer import MegatronOptimizer
 
-from moe_plugin.megatron.compat.repairs import member_optimizers
+from moe_plugin.megatron.compat.optimizer_state import member_optimizers
 
 
 def forgo_extra_state(sharded_state: dict[str, Any]) -> None:

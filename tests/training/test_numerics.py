@@ -1,4 +1,4 @@
-"""What Megatron would get silently wrong, and the trainer mends."""
+"""What Megatron would get silently wrong, and the trainer corrects."""
 
 import logging
 

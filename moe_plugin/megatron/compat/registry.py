@@ -1,0 +1,60 @@
+"""The list of Megatron's names that the plugin replaces, each with its reason and its test."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Scope(enum.Enum):
+    ANY_JOB = "bugs that silently give a wrong gradient or checkpoint"
+    CRASHES = "bugs that stop a job with an error, nearly all without Transformer Engine"
+    TRAINER = "bugs that only scale an auxiliary loss, to which other jobs are tuned"
+
+
+class Patch(NamedTuple):
+    scope: Scope
+    owner: object  # a class or a module
+    name: str
+    reason: str
+    needed: bool  # whether the installed Megatron can have the bug
+    replace: Callable[[Any], object]  # makes the new value from the present one
+
+
+PATCHES: list[Patch] = []
+
+
+@functools.cache
+def apply_patches(scope: Scope) -> None:
+    """Patch the process, for good. A second call does nothing."""
+    for patch in PATCHES:
+        if patch.scope is scope and patch.needed:
+            setattr(patch.owner, patch.name, patch.replace(getattr(patch.owner, patch.name, None)))
+
+
+def assign(scope: Scope, owner: object, name: str, value: object, needed: bool, why: str) -> None:
+    PATCHES.append(Patch(scope, owner, name, why, needed, lambda _: value))
+
+
+def wrap(
+    scope: Scope, owner: object, name: str, needed: bool = True, when: Callable | None = None
+) -> Callable[[Callable], Callable]:
+    """Register a function that is called with the original and then the original's arguments.
+
+    Its docstring is the reason. `when` tests the object on which the method is called for the bug.
+    """
+
+    def register(fix: Callable) -> Callable:
+        def replace(original: Callable) -> Callable:
+            @functools.wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                if when is None or when(args[0]):
+                    return fix(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            return patched
+
+        PATCHES.append(Patch(scope, owner, name, fix.__doc__ or "", needed, replace))
+        return fix
+
+    return register
