@@ -23,7 +23,10 @@ def balance_across_layers(model: nn.Module) -> None:
     """Put this loss in the place of each router's own `aux_loss`."""
     config = model.config
     if config.moe_router_load_balancing_type != "aux_loss" or not config.moe_aux_loss_coeff:
-        return
+        raise SettingError(
+            "model.moe_aux_loss_across_layers needs model.moe_router_load_balancing_type=aux_loss "
+            "and a model.moe_aux_loss_coeff above 0; set those, or unset it."
+        )
     _require_supported(config)
     routers = [module for module in model.modules() if isinstance(module, TopKRouter)]
     # f and P of each layer for the current micro-batch. Recomputation writes the same values again.

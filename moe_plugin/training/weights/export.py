@@ -22,6 +22,7 @@ from moe_plugin.training.checkpoint import storage
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
 from moe_plugin.training.weights import published
 from moe_plugin.training.weights.architecture import Json, Model, canonical
+from moe_plugin.training.weights.config_json import require_transformers_5
 from moe_plugin.training.weights.families import Family, family_of
 from moe_plugin.training.weights.origin import companions_in, kept_beside, model_of_run
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
@@ -38,7 +39,7 @@ def export(
     path: Path, output: Path, tokenizer: str | None, shard_bytes: int
 ) -> tuple[Path, Family]:
     """Returns the checkpoint that it took, and the family."""
-    published.require_transformers_5()
+    require_transformers_5()
     _require_free(output)
     if not (folder := find_checkpoint(path)):
         raise SettingError(f"{path} holds no checkpoint; name a run folder, or one of its iter_*.")

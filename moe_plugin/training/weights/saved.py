@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from moe_plugin.errors import SettingError
 from moe_plugin.training.checkpoint import folders, storage
 from moe_plugin.training.weights.source import Source, address_of, say_left_out
-from moe_plugin.training.weights.tensors import Address
+from moe_plugin.training.weights.tensors import EMBEDDING, OUTPUT_LAYER, Address
 
 _MODEL = ("embedding.", "decoder.", "output_layer.")
 
@@ -60,6 +60,9 @@ class Saved(Source):
                 self._chunks[address].append(chunk)
                 self._keys[address] = key, axes
         self.addresses = self._keys.keys()
+        # Rows beyond this are padding. In Megatron-LM's checkpoints, every row is a token.
+        settings = storage.read_common(folder).get("moe_plugin", {}).get("settings", {})
+        self._vocab_size = settings.get("shapes", {}).get("model.vocab_size")
 
     def read(self, address: Address) -> Tensor:
         (key, axes), chunks = self._keys[address], self._chunks[address]
@@ -72,7 +75,8 @@ class Saved(Source):
         plan = LoadPlan(create_read_items_for_chunk_list(key, stored, [whole]))
         with storage.reading(self.folder):
             self._reader.read_data(plan, _Into(tensor)).wait()
-        return tensor.view(shape)
+        tensor = tensor.view(shape)
+        return tensor[: self._vocab_size] if address in (EMBEDDING, OUTPUT_LAYER) else tensor
 
 
 class _Into(DefaultLoadPlanner):

@@ -27,12 +27,29 @@ class Address(NamedTuple):
         return self.name + "".join(places)
 
 
+EMBEDDING = Address("embedding.word_embeddings.weight")
+OUTPUT_LAYER = Address("output_layer.weight")
+FINAL_NORM = Address("decoder.final_layernorm.weight")
+
+
 class Rule(NamedTuple):
-    names: tuple[str, ...]  # of their tensors, whose rows follow each other in ours
-    expert: int | None = None  # if theirs holds them all
-    groups: int = 1  # the rows are joined within each of this many
+    """How one of Megatron's tensors ("ours") is made from transformers' ("theirs")."""
+
+    names: tuple[str, ...]  # their tensors, whose rows follow each other in ours
+    expert: int | None = None  # the index to take, if their tensor holds all experts
+    groups: int = 1  # the rows are joined within each of this many query groups
     transposed: bool = False
-    alternating: bool = False  # gate and up, row by row
+    alternating: bool = False  # their gate rows and up rows alternate
+
+    def fits(self, parts: list[Tensor], model: Model) -> bool:
+        """Whether the parts are in proportion. The joined shape alone would not show that."""
+        first, shares = parts[0], self._shares(model)
+        if first.dim() == 0 or (self.transposed and first.dim() != 2):
+            return False
+        if self.alternating:
+            return first.shape[-1] % 2 == 0
+        unit = len(first) // (self.groups * shares[0]) * self.groups
+        return [part.shape for part in parts] == [(unit * n, *first.shape[1:]) for n in shares]
 
     def ours(self, parts: list[Tensor]) -> Tensor:
         tensor = parts[0]
@@ -45,8 +62,11 @@ class Rule(NamedTuple):
     def theirs(self, tensor: Tensor, model: Model) -> list[Tensor]:
         tensor = interleaved(tensor, 1) if self.alternating else tensor
         tensor = tensor.mT if self.transposed else tensor
-        shares = [1] * len(self.names)
-        if len(shares) == 3:  # each group's queries, key and value
-            shares[0] = model["num_attention_heads"] // self.groups
+        shares = self._shares(model)
         grouped = tensor.unflatten(0, (self.groups, sum(shares), -1))
         return [part.flatten(0, 2) for part in grouped.split(shares, dim=1)]
+
+    def _shares(self, model: Model) -> list[int]:
+        if len(self.names) == 3:  # each group's queries, key and value
+            return [model["num_attention_heads"] // self.groups, 1, 1]
+        return [1] * len(self.names)

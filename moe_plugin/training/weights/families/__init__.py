@@ -11,6 +11,8 @@ from moe_plugin.training.weights.families.gpt_oss import GptOss
 from moe_plugin.training.weights.families.mixtral import Mixtral
 from moe_plugin.training.weights.families.qwen3_moe import Qwen3Moe
 
+__all__ = ["FAMILIES", "Family", "family_named", "family_of", "model_of"]
+
 FAMILIES = {family.name: family for family in (Qwen3Moe(), Mixtral(), GptOss(), DeepseekV3())}
 
 

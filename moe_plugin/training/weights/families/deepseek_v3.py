@@ -1,10 +1,13 @@
 """DeepSeek-V3: latent attention, shared experts, and sigmoid routing in groups, with a bias."""
 # ruff: noqa: RUF012  (the tables are constants)
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from moe_plugin.training.weights.architecture import Json, Model
+from moe_plugin.training.weights.families import values
 from moe_plugin.training.weights.families.family import Family
 
 
@@ -28,7 +31,29 @@ class DeepseekV3(Family):
         "moe_router_score_function": "sigmoid",
         "moe_router_enable_expert_bias": True,
     }
-    fixed_config = Family.fixed_config | {"attention_bias": False, "rope_interleave": True}
+    fixed_config = Family.fixed_config | {
+        "attention_bias": False,
+        "rope_interleave": True,
+        # transformers assumes these three, and DeepSeek's own code reads them.
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+    }
+    types = Family.types | {
+        **dict.fromkeys(("n_routed_experts", "n_shared_experts"), values.Count),
+        **dict.fromkeys(("n_group", "topk_group"), values.Count),
+        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), values.Count),
+        **dict.fromkeys(("moe_intermediate_size", "kv_lora_rank", "qk_head_dim"), values.Width),
+        **dict.fromkeys(("first_k_dense_replace", "num_nextn_predict_layers"), values.Index),
+        "q_lora_rank": values.Width | None,
+        "routed_scaling_factor": PositiveFloat,
+        "norm_topk_prob": bool,
+    }
+    synonyms = {
+        "num_local_experts": "n_routed_experts",
+        "num_mtp_layers": "num_nextn_predict_layers",
+    }
+    ignored = {"aux_loss_alpha", "router_aux_loss_coef", "seq_aux", "ep_size"}
     attention = {
         "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
         "self_attention.q_layernorm": "self_attn.q_a_layernorm",
@@ -68,9 +93,20 @@ class DeepseekV3(Family):
             "num_nextn_predict_layers": 0,
         }
 
+    def training_defaults(self, config: Json) -> Model:
+        return {"moe_router_bias_update_rate": 0.0}  # transformers keeps the bias fixed
+
     def requirements(self, config: Json, ours: Json) -> Iterator[tuple[str, Any, Any]]:
         yield from super().requirements(config, ours)
         yield "norm_topk_prob", config["norm_topk_prob"], ours["norm_topk_prob"]
         yield "q_lora_rank", config["q_lora_rank"], config["q_lora_rank"] or "a rank"
         if ours["n_group"] == 1:
             yield "topk_group", config["topk_group"], config["n_group"]
+        # transformers derives these two, unless the file states them.
+        plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+        yield "head_dim", config["head_dim"], rotary
+        yield "qk_head_dim", config["qk_head_dim"], plain + rotary
+
+    def prediction_layers(self, names: Collection[str]) -> tuple[str, ...]:
+        marker = "eh_proj.weight"  # joins a token's embedding to the hidden state before it
+        return tuple(name.removesuffix(marker) for name in names if name.endswith(f".{marker}"))

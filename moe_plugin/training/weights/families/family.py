@@ -1,11 +1,22 @@
 """What the model families share. Each one's own file states only how it differs."""
 # ruff: noqa: RUF012  (the tables are constants)
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, Literal
+
+from pydantic import PositiveFloat
 
 from moe_plugin.training.weights.architecture import Json, Model, canonical
-from moe_plugin.training.weights.tensors import FC1, FC2, Address, Rule
+from moe_plugin.training.weights.families import values
+from moe_plugin.training.weights.tensors import (
+    EMBEDDING,
+    FC1,
+    FC2,
+    FINAL_NORM,
+    OUTPUT_LAYER,
+    Address,
+    Rule,
+)
 
 # Each table maps Megatron's name to transformers'.
 _YARN = {
@@ -47,7 +58,33 @@ class Family:
         "add_bias_linear": False,
     }
     fixed_config: Json = {"hidden_act": "silu"}
-    defaults: Json = {}  # for keys that a config may lack
+    # The other keys that are understood, with the values that each may have.
+    types: dict[str, object] = {
+        "vocab_size": values.Width,
+        "num_hidden_layers": values.Count,
+        "hidden_size": values.Width,
+        "intermediate_size": values.Width,
+        "num_attention_heads": values.Count,
+        "num_key_value_heads": values.Count | None,
+        "head_dim": values.Count | None,
+        "num_experts_per_tok": values.Count,
+        "rms_norm_eps": PositiveFloat,
+        "tie_word_embeddings": bool,
+        "max_position_embeddings": values.Length,
+        "rope_theta": PositiveFloat,
+        "rope_scaling": values.Rope | None,
+        "rope_parameters": values.Rope | None,
+        "partial_rotary_factor": float | None,
+        "attention_dropout": values.Share | None,
+        "output_router_logits": bool,
+        "quantization_config": values.BlockFp8 | None,
+        **dict.fromkeys(("dtype", "torch_dtype"), values.Dtype),
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), values.TokenIds),
+        **dict.fromkeys(("is_encoder_decoder", "add_cross_attention"), Literal[False]),
+    }
+    synonyms = {"num_experts": "num_local_experts"}  # from another spelling to the usual one
+    ignored: set[str] = set()  # published keys that transformers does not read
+    defaults: Json = {}  # for keys that some releases of transformers do not complete
     # A layer's tensors. A module's name stands for its weight and, if the model has them, its bias.
     attention = {
         "self_attention.linear_qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
@@ -88,20 +125,28 @@ class Family:
         """The inverse of `read_settings`, for a canonical model."""
         return {"sliding_window": model["window_size"] and model["window_size"][0] + 1}
 
+    def training_defaults(self, config: Json) -> Model:
+        """The family's own settings for training as transformers would."""
+        return {}
+
     def requirements(self, config: Json, ours: Json) -> Iterator[tuple[str, Any, Any]]:
         """Each key, its value and the value needed. `ours` describes what Megatron would run."""
         yield from ((key, config.get(key, need), need) for key, need in self.fixed_config.items())
         rope = config["rope_parameters"]
-        for key in ("rope_type", "attention_factor", "mscale_all_dim"):
+        for key in ("attention_factor", "mscale_all_dim"):
             yield key, rope.get(key), ours["rope_parameters"].get(key)
         yield "partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1
 
+    def prediction_layers(self, names: Collection[str]) -> tuple[str, ...]:
+        """The prefixes of the layers for multi-token prediction, among these tensors."""
+        return ()
+
     def rules(self, model: Model, stacked: bool = False) -> Iterator[tuple[Address, Rule]]:
         """Where each of a canonical model's tensors is in transformers' files."""
-        yield Address("embedding.word_embeddings.weight"), Rule(("model.embed_tokens.weight",))
-        yield Address("decoder.final_layernorm.weight"), Rule(("model.norm.weight",))
+        yield EMBEDDING, Rule(("model.embed_tokens.weight",))
+        yield FINAL_NORM, Rule(("model.norm.weight",))
         if not model["share_embeddings_and_output_weights"]:
-            yield Address("output_layer.weight"), Rule(("lm_head.weight",))
+            yield OUTPUT_LAYER, Rule(("lm_head.weight",))
         moe = self.moe | (self.stacked_moe if stacked else {})
         for layer, has_experts in enumerate(model["moe_layer_freq"]):
             table = _NORMS | self.attention | (moe if has_experts else _DENSE)
