@@ -8,9 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_plugin.functional.public import routed_experts
     from moe_plugin.layer.graphs import make_graphed
     from moe_plugin.layer.grouped_mlp import GroupedMLP
+    from moe_plugin.layer.routed_experts import routed_experts
 
 __all__ = ["GroupedMLP", "make_graphed", "routed_experts"]
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ _HOMES = {
     "GroupedMLP": "layer.grouped_mlp",
     "make_graphed": "layer.graphs",
     "megatron": "megatron",
-    "routed_experts": "functional.public",
+    "routed_experts": "layer.routed_experts",
 }
 
 

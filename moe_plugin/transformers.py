@@ -11,7 +11,7 @@ from moe_plugin.backends.interface import ACTIVATIONS, Activation
 from moe_plugin.backends.interleaving import gate_first, interleaved
 from moe_plugin.backends.torch.kernels import activate
 from moe_plugin.errors import SettingError
-from moe_plugin.functional.public import routed_experts
+from moe_plugin.layer.routed_experts import routed_experts
 
 __all__ = ["register"]
 _NAME = "moe_plugin"

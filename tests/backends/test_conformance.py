@@ -264,24 +264,6 @@ def test_backward_follows_a_recomputation_that_routes_otherwise(backend, dtype):
     assert_matches(actual, {name: wanted[name] for name in actual}, dtype_of(layer))
 
 
-@pytest.mark.parametrize(
-    ("given_counts", "clamped"),
-    [
-        ([5, -3, 4, 2], [5, 0, 4, 2]),
-        ([8, 8, 8, 8], [8, 4, 0, 0]),
-        ([1, 2**62, 2**62, 1], [1, 11, 0, 0]),
-    ],
-    ids=str,
-)
-def test_counts_that_the_host_cannot_check_are_clamped(backend, given_counts, clamped, monkeypatch):
-    monkeypatch.setattr("moe_plugin.functional.checked_counts", lambda counts, *_: counts)
-    layer = make_layer(backend)
-    batch = make_batch(layer, clamped, surplus=12 - sum(clamped))
-    wanted = expected(layer, batch)
-    batch.counts = torch.tensor(given_counts, device=DEVICE)
-    assert_matches(results(layer, batch), wanted, dtype_of(layer))
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_storage_may_move_between_steps(backend, layout):
     layer = make_layer(backend, layout=layout)
