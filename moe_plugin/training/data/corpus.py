@@ -18,7 +18,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from megatron.core.datasets.utils import get_blend_from_list
 
 from moe_plugin.errors import SettingError
-from moe_plugin.files import rename, sync, writing
+from moe_plugin.files import staged, writing
 from moe_plugin.training import ranks
 from moe_plugin.training.config.sections import DataSection
 from moe_plugin.training.data.tokenizer_record import TokenizerRecord, common_record, read_record
@@ -237,15 +237,15 @@ def _sample_text(folder: Path) -> str:
     from pydoc_data.topics import topics
 
     prefix = folder / "python_docs"
-    text, partial, index = (prefix.with_suffix(suffix) for suffix in (".bin", ".partial", ".idx"))
+    text, index = prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
     # Written once, so that the run keeps its data if it resumes under another Python.
-    if not index.exists():
-        with writing(text):
-            folder.mkdir(parents=True, exist_ok=True)
-            builder = IndexedDatasetBuilder(str(text), dtype=np.uint8)
+    if index.exists():
+        return str(prefix)
+    with writing(text):
+        folder.mkdir(parents=True, exist_ok=True)
+        with staged(text, index) as (text_draft, index_draft):
+            builder = IndexedDatasetBuilder(str(text_draft), dtype=np.uint8)
             for document in (bytearray(topics[name], "utf-8") for name in sorted(topics)):
                 builder.add_document(torch.frombuffer(document, dtype=torch.uint8), [len(document)])
-            builder.finalize(str(partial))
-            sync(text, partial)
-            rename(partial, index)
+            builder.finalize(str(index_draft))
     return str(prefix)

@@ -2,72 +2,77 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.files import rename, sync
+from moe_plugin.files import staged
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
-from moe_plugin.training.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord
+from moe_plugin.training.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, is_record
 
 # Enough to keep every core tokenizing, and little enough to hold as Python integers.
 _BATCH_CHARS = 2**22
 
 
 def require_free(prefix: Path) -> None:
-    """A record that is left without its data is of no use to any run, and may be replaced."""
-    _, *dataset = _paths(prefix)
-    for path in dataset:
+    record, data, index = _paths(prefix)
+    # A record that has outlived its data is of no use to any run, so it may be replaced.
+    for path in (data, index) if is_record(record) else (data, index, record):
         if os.path.lexists(path):
-            raise SettingError(
-                f"{path} exists, and a run may depend on it; remove it, or choose another --output."
-            )
+            raise _exists(path)
 
 
 def write_tokens(documents: Iterable[str], tokenizer: DocumentTokenizer, prefix: Path) -> int:
     """Returns the number of tokens."""
-    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
-
-    with _unfinished(prefix) as (record_file, data, index):
-        builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
-        with contextlib.closing(builder.data_file):
-            for batch in _batches(documents):
-                for tokens in tokenizer.encode(batch):
-                    builder.add_document(tokens, [len(tokens)])
-            builder.finalize(str(index))
-        record = TokenizerRecord(
-            fingerprint=tokenizer.fingerprint,
-            source=tokenizer.source,
-            end_token=tokenizer.end_token,
-            end_id=tokenizer.end_id,
-            documents=len(builder.sequence_lengths),
-            tokens=sum(builder.sequence_lengths),
-        )
-        record_file.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return record.tokens
-
-
-def _paths(prefix: Path) -> tuple[Path, Path, Path]:
-    return Path(f"{prefix}{RECORD_SUFFIX}"), Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-
-
-@contextlib.contextmanager
-def _unfinished(prefix: Path) -> Iterator[tuple[Path, Path, Path]]:
-    """Files to write, which then move to the prefix: the index last, as it makes them a dataset."""
+    require_free(prefix)
+    paths = _paths(prefix)
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{prefix.name}.", prefix.parent) as folder:
-            paths = _paths(Path(folder, "tokens"))
-            yield paths
-            sync(*paths)
-            require_free(prefix)  # again: hours may have passed
-            for path, final in zip(paths, _paths(prefix), strict=True):
-                rename(path, final)
+        paths[0].unlink(missing_ok=True)
+        with staged(*paths, overwrite=False) as (record_file, data, index):
+            lengths = _write_dataset(documents, tokenizer, data, index)
+            record = TokenizerRecord(
+                fingerprint=tokenizer.fingerprint,
+                source=tokenizer.source,
+                end_token=tokenizer.end_token,
+                end_id=tokenizer.end_id,
+                documents=len(lengths),
+                tokens=sum(lengths),
+            )
+            record_file.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
     except OSError as error:
+        if error.filename in map(str, paths) and isinstance(error, FileExistsError):
+            raise _exists(error.filename) from error
         raise RunError(
             f"--output {prefix} cannot be written: {error.strerror}; choose another place."
         ) from error
+    return record.tokens
+
+
+def _paths(prefix: Path) -> list[Path]:
+    """The index comes last, because its presence makes the files a dataset."""
+    return [Path(f"{prefix}{suffix}") for suffix in (RECORD_SUFFIX, ".bin", ".idx")]
+
+
+def _exists(path: Path) -> SettingError:
+    return SettingError(
+        f"{path} exists, and a run may depend on it; remove it, or choose another --output."
+    )
+
+
+def _write_dataset(
+    documents: Iterable[str], tokenizer: DocumentTokenizer, data: Path, index: Path
+) -> list[int]:
+    """Returns the length of each document."""
+    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
+    with contextlib.closing(builder.data_file):
+        for batch in _batches(documents):
+            for tokens in tokenizer.encode(batch):
+                builder.add_document(tokens, [len(tokens)])
+        builder.finalize(str(index))
+    return builder.sequence_lengths
 
 
 def _batches(documents: Iterable[str]) -> Iterator[list[str]]:

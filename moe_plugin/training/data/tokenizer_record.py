@@ -43,6 +43,14 @@ def read_record(prefix: str, documents: int, tokens: int) -> TokenizerRecord | N
     return record
 
 
+def is_record(path: Path) -> bool:
+    try:
+        TokenizerRecord.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return False
+    return True
+
+
 def common_record(records: Mapping[str, TokenizerRecord | None]) -> TokenizerRecord | None:
     """The first of these prefixes' records, once it is clear that all name the same tokenizer."""
     known = [(prefix, record) for prefix, record in records.items() if record]
