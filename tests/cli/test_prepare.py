@@ -100,7 +100,8 @@ SAVED_AS = {
     [("in.jsonl", LINES, DOCUMENTS), ("shard_00", LINES, DOCUMENTS), ("in.txt", TEXT, [TEXT])],
 )
 def test_a_file_however_it_was_saved(form, name, content, documents):
-    assert prepare(SAVED_AS[form](content), name=name) == 0
+    suffix = {"gzip": ".GZ", "zstd, in two frames": ".zst"}.get(form, "")
+    assert prepare(SAVED_AS[form](content), name=name + suffix) == 0
     assert prepared() == documents
     assert sorted(os.listdir("out")) == ["v1.0.bin", "v1.0.idx", "v1.0.tokenizer"]
 
@@ -205,11 +206,13 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n
         ("part.txt", LFS.replace("\n", "\r\n"), "is a Git LFS pointer"),
         ("part.gz", "<!DOCTYPE html>\n<title>404</title>", "is a web page"),
         ("part.txt", '<?xml version="1.0"?>\n<Error>AccessDenied', "is a web page"),
-        ("part.txt.gz", "Rate limit exceeded", "is not compressed with gzip"),
-        ("part.jsonl.zst", "Rate limit exceeded", "is not compressed with zstd"),
+        ("part.txt.gz", "Rate limit exceeded", "cannot be read (zlib"),
+        ("part.jsonl.zst", "Rate limit exceeded", "cannot be read (ZSTD"),
         ("part.zst", zstd(LINES.encode())[:-9], "cannot be read"),
-        ("part.parquet", "text", "is not a plain Parquet file"),
+        ("part.parquet", "text", "cannot be read (Parquet"),
         ("part.parquet", table(body=["a"]), "has no 'text' (its keys: 'body')"),
+        ("part.gz", gzip.compress(LINES.encode(), mtime=0)[:-3], "cannot be read (Truncated"),
+        ("part.gz", gzip.compress(b"text", mtime=0)[:-8] + bytes(8), "cannot be read (zlib"),
         ("part.CSV", "id,text\n1,First.\n", "is a .csv file"),
         ("part.tsv.gz", gzip.compress(b"id\ttext\n", mtime=0), "is a .tsv file"),
         ("part.parquet", b"PAR1\x15\x04\xff\x00", "cannot be read"),
@@ -285,9 +288,9 @@ def test_a_tokenizer_by_name(monkeypatch, capsys):
         (GOOD + b'["b"]', "in.jsonl, line 3 is not an object"),
         (GOOD + b'{"Text": "b"}', "line 3 has no 'text' (its keys: 'Text'); pass --field Text"),
         (GOOD + b'{"text": null}', "line 3 has null as its 'text'"),
-        (GOOD + b'{"text": "\\ud83d"}', "line 3 has \\ud83d"),
+        (GOOD + b'{"text": "\\ud83d"}', "line 3 has '\\ud83d'"),
         (GOOD + b'{"text": "Zo\xeb"}', "line 3 is not UTF-8"),
-        (gzip.compress(GOOD, mtime=0)[:-9], "in.jsonl cannot be read"),
+        (gzip.compress(GOOD, mtime=0), "if it is compressed, end its name in .gz"),
         (b"\n", "no text in in.jsonl"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -302,7 +305,7 @@ def test_a_bad_line_is_named_before_any_tokenizing(content, message, monkeypatch
     ("content", "message"),
     [
         (b"a\n" * 50000 + b"Zo\xeb\n", "line 50001 is not UTF-8"),
-        ("ab".encode("utf-16-le"), "line 1 has a zero byte"),
+        ("ab".encode("utf-16-le"), "line 1 is not UTF-8"),
     ],
     ids=["latin-1", "utf-16"],
 )
@@ -326,7 +329,7 @@ def test_a_bad_argument(flags, message, capsys):
 
 
 @pytest.mark.parametrize("appears", ["before", "meanwhile"])
-@pytest.mark.parametrize("suffix", ["bin", "idx"])
+@pytest.mark.parametrize("suffix", ["bin", "idx", "tokenizer"])
 def test_earlier_data_is_never_replaced(suffix, appears, monkeypatch, capsys):
     earlier = Path(f"out/v1.0.{suffix}")
     earlier.parent.mkdir()
@@ -337,6 +340,14 @@ def test_earlier_data_is_never_replaced(suffix, appears, monkeypatch, capsys):
     assert prepare(LINES) == 2
     assert f"{earlier} exists" in capsys.readouterr().err
     assert {path: path.read_text() for path in Path("out").iterdir()} == {earlier: "earlier"}
+
+
+def test_the_record_of_removed_data_is_replaced():
+    assert prepare(GOOD) == 0
+    os.remove("out/v1.0.bin")
+    os.remove("out/v1.0.idx")
+    assert prepare(LINES) == 0
+    assert json.loads(Path("out/v1.0.tokenizer").read_text())["documents"] == len(DOCUMENTS)
 
 
 def test_a_full_disk_leaves_nothing(monkeypatch, capsys):

@@ -1,15 +1,12 @@
 """Streams the documents of Parquet files, and of text and JSON Lines, perhaps compressed."""
 
-import contextlib
-import gzip
 import io
 import itertools
 import json
 import re
-import zlib
 from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TextIO
 
 import pyarrow
 from pyarrow import parquet
@@ -20,20 +17,15 @@ from moe_plugin.errors import SettingError, nearest
 # Longer text is cut at a line's end, because Megatron shuffles and holds out whole documents.
 TEXT_DOCUMENT_CHARS = 2**16
 
-_PARQUET_MAGIC = b"PAR1"
-# Each with its suffixes, and how its files start. A Zstandard frame may be a skippable one.
-_CODECS = {
-    "gzip": ((".gz",), re.compile(b"\x1f\x8b")),
-    "zstd": ((".zst", ".zstd"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")),
-}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Formats that would pass for text, or fail with no word of what they are.
-_OTHER_FORMAT = re.compile(
-    r".*\.(csv|tsv|arrow|feather|xlsx|docx|pdf|zstd?|zip|bz2|xz|7z|tar|tgz|bin|idx)"
-)
-_LFS_POINTER = re.compile(r"version https://(git-lfs|hawser)\.github\.com/spec/v1\n")
-_WEB_PAGE = re.compile(r"\s*(<!doctype html|<html|<\?xml[^>]*>\s*<Error>)", re.IGNORECASE)
-_BOM = "\ufeff"
+# Formats that would pass for text, or fail without saying what they are.
+_OTHER_FORMAT = re.compile(r"\.(csv|tsv|arrow|feather|xlsx|docx|pdf|zip|bz2|xz|7z|tar|tgz|bin|idx)")
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s")
+_WEB_PAGE = re.compile(rb"\s*(<!doctype html|<html|<\?xml[^>]*>\s*<Error>)", re.IGNORECASE)
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+# Bytes that are not UTF-8 are decoded to surrogates, so that an error can name their line.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_documents(paths: Sequence[Path], field: str, activity: str) -> Generator[str]:
@@ -56,64 +48,41 @@ def read_documents(paths: Sequence[Path], field: str, activity: str) -> Generato
 
 
 def _read_file(path: Path, field: str) -> Iterator[tuple[str, int]]:
-    """Each with how far the file has been read."""
+    """Yields each document with the number of bytes that have been read."""
+    codec = _CODECS.get(path.suffix.lower())
+    suffix = Path(path.stem if codec else path).suffix.lower()
     try:
         with path.open("rb") as file:
-            head = file.read(4)
-        if head == _PARQUET_MAGIC:
-            yield from _rows(path, field)
-            return
-        codec = next((name for name, (_, magic) in _CODECS.items() if magic.match(head)), None)
-        with _text(path, codec) as (text, _):
-            start = text.read(1024)
-        name = _name_within(path, start, codec)
-        _check_kind(path, name, start)
-        # By its name or, lest JSON be learnt as text, by how it starts.
-        records = name.endswith(_JSON_SUFFIXES) or "".join(start.split()).startswith('{"')
-        with _text(path, codec) as (text, file):
-            for document in _records(path, text, field) if records else _passages(path, text):
+            start = file.peek()
+            _refuse_other_formats(path, suffix, start)
+            if suffix == ".parquet" or start.startswith(b"PAR1"):
+                yield from _rows(path, field)
+                return
+            stream = io.BufferedReader(pyarrow.input_stream(file, compression=codec))
+            # JSON under another name would otherwise be learnt as text.
+            is_json = suffix in _JSON_SUFFIXES or _JSON_OBJECT.match(stream.peek())
+            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+            for document in _records(path, text, field) if is_json else _passages(path, text):
                 yield document, file.tell()
-    except (OSError, EOFError, zlib.error, pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise SettingError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from error
+    except (OSError, pyarrow.ArrowException) as error:
+        raise SettingError(
+            f"{path} cannot be read ({str(error).strip().rstrip('.')}); fetch it again, or give it "
+            "the suffix of its format."
+        ) from error
 
 
-@contextlib.contextmanager
-def _text(path: Path, codec: str | None) -> Iterator[tuple[io.TextIOWrapper, BinaryIO]]:
-    with path.open("rb") as file:
-        unpacked: Any = file
-        if codec == "gzip":  # unlike Arrow's, it takes padding at the end
-            unpacked = gzip.GzipFile(fileobj=file)
-        elif codec:
-            unpacked = pyarrow.CompressedInputStream(file, codec)
-        # Bytes that are not UTF-8 come through as surrogates, so that their line can be named.
-        with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape") as text:
-            yield text, file
-
-
-def _name_within(path: Path, start: str, codec: str | None) -> str:
-    name, suffix = path.name.lower(), path.suffix.lower()
+def _refuse_other_formats(path: Path, suffix: str, start: bytes) -> None:
     if _LFS_POINTER.match(start):
         raise SettingError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
-    named = next((each for each, (suffixes, _) in _CODECS.items() if suffix in suffixes), None)
-    if named and start and not codec and not _WEB_PAGE.match(start):
-        raise SettingError(
-            f"{path} is not compressed with {named}; fetch it again, or take {suffix} off its name."
-        )
-    return name.removesuffix(suffix) if named else name
-
-
-def _check_kind(path: Path, name: str, start: str) -> None:
-    if _WEB_PAGE.match(start) and not name.endswith((".html", ".htm", ".xml")):
+    if _WEB_PAGE.match(start) and suffix not in (".html", ".htm", ".xml"):
         raise SettingError(
             f"{path} is a web page, as a failed download leaves; fetch it again or, to train on "
             "it, name it .html."
         )
-    if name.endswith(".parquet"):
-        raise SettingError(f"{path} is not a plain Parquet file; unpack it, or fetch it again.")
-    if _OTHER_FORMAT.fullmatch(name):
+    if _OTHER_FORMAT.fullmatch(suffix):
         raise SettingError(
-            f"{path} is a {Path(name).suffix} file, which `prepare` does not read; convert it to "
-            "Parquet, JSON Lines or text."
+            f"{path} is a {suffix} file, which `prepare` does not read; convert it to Parquet, "
+            "JSON Lines or text."
         )
 
 
@@ -142,7 +111,7 @@ def _no_string(where: str, field: str, value: str) -> SettingError:
     return SettingError(f"{where} has {value} as its {field!r}; make it a string.")
 
 
-def _passages(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
+def _passages(path: Path, text: TextIO) -> Iterator[str]:
     line_number = 1
     while passage := text.read(TEXT_DOCUMENT_CHARS) + text.readline(TEXT_DOCUMENT_CHARS):
         _require_utf8(path, line_number, passage)
@@ -150,11 +119,11 @@ def _passages(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
         yield passage
 
 
-def _records(path: Path, text: io.TextIOWrapper, field: str) -> Iterator[str]:
+def _records(path: Path, text: TextIO, field: str) -> Iterator[str]:
     for line_number, line in enumerate(text, start=1):
         _require_utf8(path, line_number, line)
         # Files that were joined with `cat` bring a BOM each.
-        if line := line.removeprefix(_BOM).rstrip():
+        if line := line.removeprefix("\ufeff").rstrip():
             yield _text_of(line, field, where=f"{path}, line {line_number}")
 
 
@@ -174,30 +143,15 @@ def _text_of(line: str, field: str, where: str) -> str:
         raise _no_field(where, field, record)
     if not isinstance(document := record[field], str):
         raise _no_string(where, field, json.dumps(document)[:40])
-    if (index := _first_surrogate(document)) >= 0:
-        raise SettingError(
-            f"{where} has \\u{ord(document[index]):x}, which is half of a character; remove it."
-        )
+    if half := re.search("[\ud800-\udfff]", document):
+        raise SettingError(f"{where} has {half[0]!a}, half of a character; remove it.")
     return document
 
 
 def _require_utf8(path: Path, line_number: int, text: str) -> None:
-    if (index := _first_surrogate(text)) >= 0:
-        fault = "is not UTF-8"
-    elif (index := text.find("\0")) >= 0:
-        fault = "has a zero byte, as UTF-16 and binary files do"
-    else:
-        return
-    line_number += text.count("\n", 0, index)
-    raise SettingError(
-        f"{path}, line {line_number} {fault}; convert the file to UTF-8 text, or unpack it if it "
-        "is compressed with anything but gzip or zstd."
-    )
-
-
-def _first_surrogate(text: str) -> int:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return -1
+    if found := _NOT_TEXT.search(text):
+        line_number += text.count("\n", 0, found.start())
+        raise SettingError(
+            f"{path}, line {line_number} is not UTF-8 text; convert the file to UTF-8 or, if it is "
+            "compressed, end its name in .gz or .zst."
+        )
