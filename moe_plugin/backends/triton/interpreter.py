@@ -1,6 +1,7 @@
 """Makes Triton's CPU interpreter compute what a GPU computes. Never used on a GPU.
 
-Each repair is for a fault of Triton 3.6 to 3.9, and replaces a private name of the interpreter.
+Each patch is for a bug of Triton 3.6 to 3.9, and replaces a private name of the interpreter.
+Without them, `TRITON_INTERPRET=1` would give wrong numbers in bf16 and FP8, with no error.
 """
 
 import functools
@@ -14,68 +15,54 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+# The types that NumPy lacks, which the interpreter holds as unsigned integers.
+_NARROW = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
+
 
 @functools.cache
 def repair_interpreter() -> None:
-    _round_bfloat16_to_nearest()
-    _multiply_bfloat16_as_numbers()
-    _convert_float8_as_a_gpu_does()
+    _convert_narrow_floats_with_torch()
     _add_descriptor_reduce()
     _add_inline_fma()
     _allow_run_time_loop_bounds()
     _patch_the_language_once_a_launch()
 
 
-def _round_bfloat16_to_nearest() -> None:
-    """The interpreter truncates, and mangles subnormals on the way back."""
-    cast = InterpreterBuilder.cast_impl
+def _convert_narrow_floats_with_torch() -> None:
+    """The interpreter rounds bf16 and FP8 wrongly, and multiplies bf16's bits as integers."""
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    fp_to_fp = InterpreterBuilder.create_fp_to_fp
+
+    def widened(values: TensorHandle) -> TensorHandle:
+        if values.dtype.scalar.name not in _NARROW:
+            return values
+        dtype, _ = _NARROW[values.dtype.scalar.name]
+        return TensorHandle(torch.tensor(values.data).view(dtype).float().numpy(), tl.float32)
 
     def cast_impl(self: Any, source: TensorHandle, to: tl.dtype) -> TensorHandle:
-        if source.dtype.scalar == tl.bfloat16:
-            widened = (source.data.astype(np.uint32) << 16).view(np.float32)
-            return cast(self, TensorHandle(widened, tl.float32), to)
-        if to.scalar == tl.bfloat16:
-            rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
-            return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-        return cast(self, source, to)
-
-    InterpreterBuilder.cast_impl = cast_impl
-
-
-def _multiply_bfloat16_as_numbers() -> None:
-    """The interpreter multiplies the bit patterns as integers."""
-    dot = InterpreterBuilder.create_dot
-
-    def create_dot(self: Any, left: TensorHandle, right: TensorHandle, *rest: Any) -> TensorHandle:
-        if left.dtype.scalar == tl.bfloat16:
-            left, right = self.cast_impl(left, tl.float32), self.cast_impl(right, tl.float32)
-        return dot(self, left, right, *rest)
-
-    InterpreterBuilder.create_dot = create_dot
-
-
-def _convert_float8_as_a_gpu_does() -> None:
-    """The interpreter rounds wrongly, does not saturate, and takes E4M3's NaN for a number."""
-    formats = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-    convert, dot = InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_dot
+        if to.scalar.name not in _NARROW:
+            return cast(self, widened(source), to)
+        dtype, bits = _NARROW[to.scalar.name]
+        values = torch.from_numpy(widened(source).data.astype(np.float32))
+        if dtype != torch.bfloat16:  # a GPU's conversion to FP8 saturates
+            values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        return TensorHandle(values.to(dtype).view(bits).numpy(), to.scalar)
 
     def create_fp_to_fp(self: Any, source: TensorHandle, to: tl.dtype, rounding: Any) -> Any:
-        if (dtype := formats.get(to.scalar.name)) is None:
-            return convert(self, source, to, rounding)
-        limit = torch.finfo(dtype).max
-        rounded = torch.from_numpy(source.data.astype(np.float32)).clamp(-limit, limit).to(dtype)
-        return TensorHandle(rounded.view(torch.uint8).numpy(), to.scalar)
-
-    def widened(operand: TensorHandle) -> TensorHandle:
-        if (dtype := formats.get(operand.dtype.scalar.name)) is None:
-            return operand
-        values = torch.from_numpy(operand.data.copy()).view(dtype).float()
-        return TensorHandle(values.numpy(), tl.float32)
+        if to.scalar.name in _NARROW and rounding == ir.ROUNDING_MODE.RTNE:
+            return cast_impl(self, source, to)
+        return fp_to_fp(self, source, to, rounding)
 
     def create_dot(self: Any, left: TensorHandle, right: TensorHandle, *rest: Any) -> TensorHandle:
         return dot(self, widened(left), widened(right), *rest)
 
-    InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_dot = create_fp_to_fp, create_dot
+    InterpreterBuilder.cast_impl = cast_impl
+    InterpreterBuilder.create_fp_to_fp = create_fp_to_fp
+    InterpreterBuilder.create_dot = create_dot
 
 
 def _add_descriptor_reduce() -> None:
