@@ -13,7 +13,13 @@ from moe_plugin.bench.results import Result, Task, environment
 from moe_plugin.bench.worker import Worker, WorkerError
 from moe_plugin.errors import SettingError
 
-MODES = ("experts", "layer", "step", "host")
+# The module of each mode. `host` replaces the CUDA driver, so the wheel leaves it out.
+MODES = {
+    "experts": "moe_plugin.bench.modes.experts",
+    "layer": "moe_plugin.bench.modes.layer",
+    "step": "moe_plugin.bench.modes.step",
+    "host": "scripts.host_time.race",
+}
 
 
 def run_benchmark(
@@ -66,7 +72,7 @@ def run_benchmark(
 
 def call_in(mode: str, function: str, *arguments: object) -> Any:
     """Call into a mode. Some import Megatron or Triton, so only workers do."""
-    return getattr(importlib.import_module(f"moe_plugin.bench.modes.{mode}"), function)(*arguments)
+    return getattr(importlib.import_module(MODES[mode]), function)(*arguments)
 
 
 def _write(path: Path | None, document: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import math
+import sys
 from pathlib import Path
 
 import torch
@@ -11,7 +12,6 @@ import torch
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.bench.contestants import LAYER_PEERS, PEERS
-from moe_plugin.bench.modes.idle_gpu import idle_driver_for_new_processes
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, call_in, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
@@ -26,6 +26,7 @@ _PEERS_BY_MODE = {
 }
 _GPU_PATIENCE = 300  # seconds; longer than a backend takes to start. A CPU may just be slow.
 _CHART_FORMATS = (".png", ".svg", ".pdf")
+_CLONE = Path(__file__).parents[2]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,14 +76,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     _check(options)
     worker = Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)
-    driver = idle_driver_for_new_processes if options.mode == "host" else contextlib.nullcontext
-    with driver(), contextlib.closing(worker):
+    driver = _idle_driver() if options.mode == "host" else contextlib.nullcontext()
+    with driver, contextlib.closing(worker):
         tasks = _tasks(options, worker)
         if options.tune is not None:
             from moe_plugin.bench.tune import run_tuning
 
             return int(not run_tuning(worker, tasks, options.tune, options.output))
         return int(not run_benchmark(worker, options.mode, tasks, options.output, options.chart))
+
+
+def _idle_driver() -> contextlib.AbstractContextManager[None]:
+    if not (_CLONE / "scripts" / "host_time").is_dir():
+        raise SettingError(
+            "--mode host is a development tool, which the installed package leaves out; run "
+            "`python -m moe_plugin bench --mode host` in a clone of the repository."
+        )
+    sys.path.insert(0, str(_CLONE))  # the worker inherits it
+    from scripts.host_time.idle_gpu import idle_driver_for_new_processes
+
+    return idle_driver_for_new_processes()
 
 
 def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:

@@ -55,3 +55,9 @@ def test_host_mode_says_what_to_do_without_a_c_compiler(monkeypatch, capsys):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert main(["bench", "--mode", "host"]) == 2
     assert "there is no no-such-compiler; install gcc" in capsys.readouterr().err
+
+
+def test_host_mode_names_the_remedy_in_an_installed_package(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("moe_plugin.cli.bench._CLONE", tmp_path)
+    assert main(["bench", "--mode", "host"]) == 2
+    assert "bench --mode host` in a clone" in capsys.readouterr().err

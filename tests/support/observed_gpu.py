@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from moe_plugin.backends.triton.dispatch import DirectDispatch, Dispatch
-from moe_plugin.bench.modes.idle_gpu import idle_gpu
+from scripts.host_time.idle_gpu import idle_gpu
 
 STREAM = 0x57EA
 _PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+) [^\n\[]*(?:\[(\d+)\])?")

@@ -16,8 +16,8 @@ import torch
 from moe_plugin import GroupedMLP
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.interface import Projection
-from moe_plugin.bench.modes.idle_gpu import idle_driver_for_new_processes
 from moe_plugin.bench.worker import Worker
+from scripts.host_time.idle_gpu import idle_driver_for_new_processes
 from tests.support.cases import engine_of
 from tests.support.training import made_once
 

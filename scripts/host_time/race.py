@@ -12,13 +12,13 @@ import torch
 from moe_plugin.bench import contestants
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.modes.experts import autograd_step
-from moe_plugin.bench.modes.idle_gpu import IdleGpu, idle_gpu
 from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
+from scripts.host_time.idle_gpu import IdleGpu, idle_gpu
 
 _SAMPLES = 10  # for each of `--repeats`: a step is short, and the scheduler disturbs many
 _STEPS = 10  # back to back, as in a sample on a GPU

@@ -1,0 +1,1 @@
+"""`moe-plugin bench --mode host`, which replaces the CUDA driver and so runs only from a clone."""
