@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         type=Path,
-        metavar="FILE",
-        help="Parquet; or text or JSON Lines, plain, .gz or .zst",
+        metavar="PATH",
+        help="Parquet; or text or JSON Lines, plain, .gz or .zst; or a folder of them",
     )
     parser.add_argument(
         "--tokenizer",
@@ -33,22 +33,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from moe_plugin.training.data.corpus_files import find_files
     from moe_plugin.training.data.documents import read_documents
+    from moe_plugin.training.data.pieces import cut_into_pieces
     from moe_plugin.training.data.token_files import require_free, write_tokens
     from moe_plugin.training.data.tokenizer import DocumentTokenizer
 
     prefix = _prefix(options.output)
     require_free(prefix)
+    files = find_files(options.files)
     tokenizer = DocumentTokenizer(options.tokenizer, options.end_token)
-    # Reading is the smaller part of the work, and a bad line then costs no tokenizing.
-    count = sum(1 for _ in read_documents(options.files, options.field, "checking"))
+    # Checking is the smaller part of the work, and a bad line then wastes no hours of tokenizing.
+    with contextlib.closing(read_documents(files, options.field, "checking")) as documents:
+        count = sum(piece.is_last for d in documents for piece in cut_into_pieces(d, tokenizer))
     if not count:
         raise SettingError(f"There is no text in {', '.join(map(str, options.files))}.")
 
     prepare_for_megatron()
-    with contextlib.closing(
-        read_documents(options.files, options.field, "tokenizing")
-    ) as documents:
+    with contextlib.closing(read_documents(files, options.field, "tokenizing")) as documents:
         tokens = write_tokens(documents, tokenizer, prefix)
     print(
         f"Wrote {prefix}.bin and .idx: {tokens:,} tokens in {count:,} document{'s' * (count > 1)}, "

@@ -17,7 +17,7 @@ from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from moe_plugin.cli import main
-from moe_plugin.training.data import token_files
+from moe_plugin.training.data import pieces, token_files
 from moe_plugin.training.data.documents import TEXT_DOCUMENT_CHARS, read_documents
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
 from tests.support.training import train
@@ -114,9 +114,96 @@ def test_parquet_gives_the_tokens_of_json_lines(kind):
     assert prepared() == DOCUMENTS
 
 
-def test_a_null_in_parquet_is_named_by_its_row(capsys):
-    status = prepare(table(text=["a", "b", None]), name="in.parquet")
-    assert_refused(status, capsys, "in.parquet, row 3 has null as its 'text'")
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl"])
+def test_a_null_is_left_out_as_a_blank_is(name):
+    texts = [None, "a", "", None, "b"]
+    lines = "\n".join(json.dumps({"text": text}) for text in texts)
+    assert prepare(table(text=texts) if name == "in.parquet" else lines, name=name) == 0
+    assert prepared() == ["a", "b"]
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_refused(capsys):
+    options = {"compression": "none", "write_page_checksum": True, "write_statistics": False}
+    parquet.write_table(pyarrow.table({"text": ["First."]}), file := io.BytesIO(), **options)
+    status = prepare(file.getvalue().replace(b"First", b"Worst"), name="in.parquet")
+    assert_refused(status, capsys, "checksum")
+
+
+TURNS = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl"])
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"messages": TURNS}, "text"),
+        ({"messages": TURNS}, "messages"),
+        ({"text": [{"from": "human", "value": "Why?"}]}, "text"),
+        ({"prompt": "Why?", "completion": "Because."}, "text"),
+    ],
+)
+def test_chat_data_is_sent_to_trl(name, record, field, capsys):
+    columns = {key: [value] for key, value in record.items()}
+    content = table(**columns) if name == "in.parquet" else json.dumps(record)
+    status = prepare(content, "--field", field, name=name)
+    assert_refused(status, capsys, "prompts as well as the answers; use TRL")
+
+
+def prepare_folder(files):
+    for name, content in files.items():
+        Path("shards", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("shards", name).write_bytes(content)
+    return main(["prepare", "--tokenizer", "bytes", "--output", "out/v1.0", "shards"])
+
+
+def test_a_folder_gives_its_shards_in_order_and_not_what_describes_them():
+    Path("elsewhere").mkdir()
+    Path("elsewhere/0.jsonl").write_text('{"text": "linked"}')
+    Path("shards").mkdir()
+    Path("shards/c").symlink_to("../elsewhere")
+    shards = {"b/1.json.gz": gzip.compress(b'{"text": "b"}'), "a.jsonl": GOOD}
+    others = ("README.md", ".gitattributes", ".cache/a.lock", "b/_SUCCESS", "dataset_info.json")
+    assert prepare_folder(shards | dict.fromkeys(others, b"No data.")) == 0
+    assert prepared() == ["a", "b", "linked"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.jsonl", "b.jsonl", "fetch.sh"], "such as shards/a.jsonl and shards/fetch.sh"),
+        (["a.txt", "b.txt.incomplete"], "several formats"),
+        (["README.md"], "shards holds no data"),
+    ],
+)
+def test_a_folder_with_stray_files_or_none_is_refused(names, message, capsys):
+    assert_refused(prepare_folder(dict.fromkeys(names, GOOD)), capsys, message)
+
+
+def test_a_huge_document_is_tokenized_in_bounded_batches(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARS", 2000)
+    monkeypatch.setattr(token_files, "_BATCH_CHARS", 5000)
+    encode, sizes = DocumentTokenizer.encode, []
+
+    def measured(self, texts):
+        sizes.append(sum(map(len, texts)))
+        return encode(self, texts)
+
+    monkeypatch.setattr(DocumentTokenizer, "encode", measured)
+    documents = ["a", TEXT * 3000, "b"]
+    assert prepare(table(text=documents), name="in.parquet") == 0
+    assert prepared() == documents
+    assert max(sizes) < 10000
+
+
+@pytest.mark.parametrize(
+    ("length", "message"), [(200_000, "200,000 characters that cannot"), (400_000, "300,000 char")]
+)
+def test_a_document_that_cannot_be_read_in_bounded_memory(length, message, monkeypatch, capsys):
+    monkeypatch.setattr(pieces, "MAX_PIECE_CHARS", 150_000)
+    monkeypatch.setattr("moe_plugin.training.data.documents.MAX_LINE_CHARS", 300_000)
+    monkeypatch.delattr(token_files, "_tokenize")
+    status = prepare(GOOD + json.dumps({"text": "A" * length}).encode())
+    assert_refused(status, capsys, f"in.jsonl, line 3 has {message}")
 
 
 @pytest.mark.parametrize("name", ["in.parquet", "in.jsonl.zst"])
@@ -150,6 +237,7 @@ def test_several_untidy_files_in_order(monkeypatch, capsys):
     assert f"{sum(len(d.encode()) + 1 for d in documents)} tokens in 7 documents" in output
     assert "data.blend=out/v1.0 and model.vocab_size=257" in output
     assert "tokenizing: 100%" in bars
+    assert "empty.txt has no text" in bars
 
 
 @pytest.mark.parametrize("line", ["A line of some length.\n", "no end of line "])
@@ -192,11 +280,13 @@ def test_a_token_that_is_declared_beside_the_tokenizer_is_one_id(source, file, d
     extra = FAST if file == "tokenizer_config" else {}
     Path(f"bytes/{file}.json").write_text(json.dumps(declared | extra))
     tokenizer = DocumentTokenizer(source)
-    assert tokenizer.encode(["a<think>b"]) == [[97, 257, 98, END]]
+    assert tokenizer.encode(["a<think>b"]) == [[97, 257, 98]]
     assert tokenizer.vocab_size == 258
 
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+# A Zstandard frame that declares a window of 2 GiB, and holds one raw block of one byte.
+LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00\xa8" + b"\x09\x00\x00a"
 
 
 @pytest.mark.parametrize(
@@ -213,6 +303,14 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n
         ("part.parquet", table(body=["a"]), "has no 'text' (its keys: 'body')"),
         ("part.gz", gzip.compress(LINES.encode(), mtime=0)[:-3], "cannot be read (Truncated"),
         ("part.gz", gzip.compress(b"text", mtime=0)[:-8] + bytes(8), "cannot be read (zlib"),
+        ("part.jsonl.zst", "", "has 0 bytes"),
+        ("part.txt.gz", "", "has 0 bytes"),
+        ("part.parquet", "", "cannot be read (Parquet file size is 0 bytes"),
+        (
+            "part.zst",
+            LONG_WINDOW,
+            "cannot be read (its Zstandard window is larger than 128 MiB); re",
+        ),
         ("part.CSV", "id,text\n1,First.\n", "is a .csv file"),
         ("part.tsv.gz", gzip.compress(b"id\ttext\n", mtime=0), "is a .tsv file"),
         ("part.parquet", b"PAR1\x15\x04\xff\x00", "cannot be read"),
@@ -231,7 +329,7 @@ def test_a_web_page_that_is_named_as_one_is_text():
 def test_saved_dropout_does_not_apply():
     vocabulary = {"a": 0, "aa": 1, "</s>": 2}
     save_tokenizer((), model={"type": "BPE", "vocab": vocabulary, "merges": ["a a"], "dropout": 1})
-    assert DocumentTokenizer("bytes/tokenizer.json").encode(["aaaa"]) == [[1, 1, 2]]
+    assert DocumentTokenizer("bytes/tokenizer.json").encode(["aaaa"]) == [[1, 1]]
 
 
 @pytest.mark.parametrize(("unused", "dtype"), [(40000, np.uint16), (70000, np.int32)])
@@ -287,7 +385,7 @@ def test_a_tokenizer_by_name(monkeypatch, capsys):
         (GOOD + b"[" * 100000, "in.jsonl, line 3 is not valid JSON"),
         (GOOD + b'["b"]', "in.jsonl, line 3 is not an object"),
         (GOOD + b'{"Text": "b"}', "line 3 has no 'text' (its keys: 'Text'); pass --field Text"),
-        (GOOD + b'{"text": null}', "line 3 has null as its 'text'"),
+        (GOOD + b'{"text": 7}', "line 3 has 7 as its 'text'"),
         (GOOD + b'{"text": "\\ud83d"}', "line 3 has '\\ud83d'"),
         (GOOD + b'{"text": "Zo\xeb"}', "line 3 is not UTF-8"),
         (gzip.compress(GOOD, mtime=0), "if it is compressed, end its name in .gz"),
@@ -317,7 +415,7 @@ def test_text_in_another_encoding(content, message, capsys):
     ("flags", "message"),
     [
         (["gone.txt"], "gone.txt does not exist"),
-        (["bytes"], "bytes is not a regular file"),
+        ([os.devnull], "null is not a regular file"),
         (["--tokenizer", "./gone"], "No such file"),
         (["--tokenizer", "in.jsonl"], "holds no tokenizer"),
         (["--end-token", "<gone>"], "no token '<gone>'"),

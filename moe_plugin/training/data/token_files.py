@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moe_plugin.errors import RunError, SettingError
 from moe_plugin.files import staged
+from moe_plugin.training.data.documents import Document
+from moe_plugin.training.data.pieces import Piece, cut_into_pieces
 from moe_plugin.training.data.tokenizer import DocumentTokenizer
 from moe_plugin.training.data.tokenizer_record import RECORD_SUFFIX, TokenizerRecord, is_record
 
@@ -22,7 +25,7 @@ def require_free(prefix: Path) -> None:
             raise _exists(path)
 
 
-def write_tokens(documents: Iterable[str], tokenizer: DocumentTokenizer, prefix: Path) -> int:
+def write_tokens(documents: Iterable[Document], tokenizer: DocumentTokenizer, prefix: Path) -> int:
     """Returns the number of tokens."""
     require_free(prefix)
     paths = _paths(prefix)
@@ -61,25 +64,37 @@ def _exists(path: Path) -> SettingError:
 
 
 def _write_dataset(
-    documents: Iterable[str], tokenizer: DocumentTokenizer, data: Path, index: Path
+    documents: Iterable[Document], tokenizer: DocumentTokenizer, data: Path, index: Path
 ) -> list[int]:
     """Returns the length of each document."""
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
     with contextlib.closing(builder.data_file):
-        for batch in _batches(documents):
-            for tokens in tokenizer.encode(batch):
-                builder.add_document(tokens, [len(tokens)])
+        for tokens in _tokenize(documents, tokenizer):
+            builder.add_document(tokens, [len(tokens)])
         builder.finalize(str(index))
     return builder.sequence_lengths
 
 
-def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
+def _tokenize(documents: Iterable[Document], tokenizer: DocumentTokenizer) -> Iterator[array]:
+    """Yields the ids of each document, followed by the end token."""
+    pieces = (piece for document in documents for piece in cut_into_pieces(document, tokenizer))
+    tokens = array("i")
+    for batch in _batches(pieces):
+        for piece, ids in zip(batch, tokenizer.encode([each.text for each in batch]), strict=True):
+            tokens.extend(ids[piece.repeated_tokens :])
+            if piece.is_last:
+                tokens.append(tokenizer.end_id)
+                yield tokens
+                tokens = array("i")
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
-    for document in documents:
-        batch.append(document)
-        size += len(document)
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text)
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

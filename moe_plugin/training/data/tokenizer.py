@@ -34,24 +34,25 @@ class DocumentTokenizer:
                 "pass --end-token with one that it has."
             )
         self.end_id = vocabulary[self.end_token]
-        self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
+        self.vocab_size = max(vocabulary.values()) + 1  # The ids may have gaps.
 
     @property
     def fingerprint(self) -> str:
         return fingerprint_of(self._encoder)
 
-    def encode(self, documents: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds no token at either end."""
         try:
             # This call also turns off any truncation and padding that were saved with it.
             encoded = self._encoder(
-                list(documents),
+                list(texts),
                 add_special_tokens=False,
                 return_attention_mask=False,
                 verbose=False,
             )
         except Exception as error:
             raise SettingError(f"--tokenizer cannot encode this text: {error}") from error
-        return [[*ids, self.end_id] for ids in encoded["input_ids"]]
+        return encoded["input_ids"]
 
     def save(self, folder: Path) -> dict[str, int | None]:
         """Returns the ids that a model's config holds."""
@@ -106,10 +107,10 @@ def _from_pretrained(source: str) -> PreTrainedTokenizerBase:
             raise ValueError("it holds no tokenizer")
         source, options = str(file.parent), {"tokenizer_file": str(file)}
         if not any(map(Path.exists, map(file.with_name, ("tokenizer_config.json", "config.json")))):
-            kind = PreTrainedTokenizerFast  # there is nothing to choose a class by
+            kind = PreTrainedTokenizerFast  # There is nothing to choose a class by.
     tokenizer = kind.from_pretrained(source, trust_remote_code=False, **options)
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
-    if getattr(model, "dropout", None):  # which would encode at random
+    if getattr(model, "dropout", None):  # It would encode at random.
         tokenizer.backend_tokenizer.model.dropout = None
     return tokenizer
 

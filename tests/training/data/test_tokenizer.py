@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 from moe_plugin.errors import SettingError
+from moe_plugin.training.data.documents import Document
 from moe_plugin.training.data.token_files import write_tokens
 from moe_plugin.training.data.tokenizer import DocumentTokenizer, tokenizer_fingerprint
 from tests.support.corpora import write_corpus
@@ -82,7 +83,7 @@ def tokenizers_of(folder, sections):
 def test_opened_data_knows_its_tokenizer_and_has_only_one(tmp_path):
     def prepared(name, **parts):
         source = saved(byte_pairs(**parts), tmp_path / f"{name}.json")
-        write_tokens(["Some text."], DocumentTokenizer(source), tmp_path / name)
+        write_tokens([Document("Some text.", "a test")], DocumentTokenizer(source), tmp_path / name)
         return str(tmp_path / name)
 
     ours, same, cut, stale = map(prepared, ("ours", "same", "cut", "stale"))
