@@ -1,5 +1,7 @@
 """Tiny random models from transformers itself, with what is particular to each family turned on."""
 
+import copy
+
 import torch
 import transformers
 
@@ -21,10 +23,16 @@ FAMILIES = {
 }
 
 
+def tiny_config(family, **changes):
+    return transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(_SIZES | FAMILIES[family] | changes)
+    )
+
+
 def tiny_model(family, experts_implementation="eager", dtype=torch.float32, **changes):
     """Its weights are large enough that no wrong mapping hides in the loss."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
+    config = tiny_config(family, **changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, experts_implementation=experts_implementation, dtype=dtype
     )

@@ -16,7 +16,7 @@ from moe_plugin.training.weights.families import Family
 # Notes by the program that saved the model, and options for running it or for generation.
 _NO_EFFECT = frozenset(
     """
-    model_type architectures auto_map transformers_version transformers.js_config name_or_path
+    model_type architectures transformers_version transformers.js_config name_or_path
     tokenizer_class initializer_range use_cache attn_implementation experts_implementation
     gradient_checkpointing pretraining_tp chunk_size_feed_forward torchscript use_bfloat16
     return_dict output_attentions output_hidden_states id2label label2id num_labels problem_type
@@ -36,6 +36,10 @@ def read_json(path: Path) -> Json:
     if not isinstance(document, dict):
         raise SettingError(f"{path} holds no JSON object; fetch it again.")
     return document
+
+
+def write_json(path: Path, document: Json) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
 
 
 def require_file(path: Path) -> None:

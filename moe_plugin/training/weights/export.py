@@ -1,38 +1,32 @@
 """Writes a checkpoint as a transformers folder, which appears whole or not at all."""
 
 import itertools
-import json
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
-import transformers
 from torch import Tensor
 from tqdm import tqdm
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.files import rename, sync
+from moe_plugin.files import staged
 from moe_plugin.training import checkpoint
-from moe_plugin.training.checkpoint import storage
-from moe_plugin.training.data.tokenizer import DocumentTokenizer
-from moe_plugin.training.weights import published
-from moe_plugin.training.weights.architecture import Json, Model, canonical
-from moe_plugin.training.weights.config_json import require_transformers_5
+from moe_plugin.training.checkpoint import folders, kept, storage
+from moe_plugin.training.weights.architecture import Model, canonical
+from moe_plugin.training.weights.config_json import require_transformers_5, write_json
+from moe_plugin.training.weights.export_config import exported_config
+from moe_plugin.training.weights.export_tokenizer import export_tokenizer
 from moe_plugin.training.weights.families import Family, family_of
-from moe_plugin.training.weights.origin import companions_in, kept_beside, model_of_run
+from moe_plugin.training.weights.origin import model_of_run
+from moe_plugin.training.weights.published import DESCRIPTION_FILES
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
-from moe_plugin.training.weights.tensors import Address, Rule
+from moe_plugin.training.weights.tensor_files import INDEX
+from moe_plugin.training.weights.tensors import FINAL_NORM, Address, Rule
 
 logger = logging.getLogger(__name__)
-
-# What a config.json says that the weights and their settings do not.
-_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_INHERITED = (*_SPECIAL_TOKENS, "max_position_embeddings", "router_aux_loss_coef")
 
 
 def export(
@@ -43,6 +37,20 @@ def export(
     _require_free(output)
     if not (folder := find_checkpoint(path)):
         raise SettingError(f"{path} holds no checkpoint; name a run folder, or one of its iter_*.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with staged(output, overwrite=False) as [draft], folders.held(folder):
+            draft.mkdir()
+            family = _write_model(folder, draft, tokenizer, shard_bytes)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(
+            f"--output {output} cannot be written: {getattr(error, 'strerror', error)}; choose "
+            "another place."
+        ) from error
+    return folder, family
+
+
+def _write_model(folder: Path, draft: Path, tokenizer: str | None, shard_bytes: int) -> Family:
     checkpoint.require_undamaged(folder, map)
     if not (ours := storage.read_common(folder).get("moe_plugin")):
         raise SettingError(
@@ -50,32 +58,22 @@ def export(
             "training.init_from and training.steps=0, and export that."
         )
     checkpoint.require_known_format(folder, ours)
-    model, written = model_of_run(folder, settings := ours.get("settings", {}))
+    section, written = model_of_run(folder, settings := ours.get("settings", {}))
     _check_routing(written)
-    family = family_of(model)
-    config = family.to_config(model)
-    source, table = Saved(folder), dict(family.rules(model := canonical(model)))
-    source.require_only(table)
-    words, kept = tokenizer and DocumentTokenizer(tokenizer), kept_beside(folder)
+    family, model, weights = family_of(section), canonical(section), Saved(folder)
+    rules = dict(family.rules(model))
+    weights.require_only({*rules})
+
+    if source := kept.find(folder):
+        for path in (path for pattern in DESCRIPTION_FILES for path in source.glob(pattern)):
+            shutil.copyfile(path, draft / path.name)
     length = settings.get("order", {}).get("data.sequence_length", 4096)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent) as scratch:
-            (partial := Path(scratch, "model")).mkdir()  # with the usual permissions
-            config = _describe(partial, config, length, kept, words or None)
-            config["dtype"] = source.read(Address("decoder.final_layernorm.weight")).dtype
-            config["architectures"] = [family.model_class]
-            transformers.AutoConfig.for_model(family.name, **config).save_pretrained(partial)
-            _write_shards(_tensors(source, table, model), partial, shard_bytes)
-            sync(*partial.iterdir(), partial)
-            _require_free(output)  # again: hours may have passed
-            rename(partial, output)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RunError(
-            f"--output {output} cannot be written: {getattr(error, 'strerror', error)}; choose "
-            "another place."
-        ) from error
-    return folder, family
+    dtype, config_path = weights.read(FINAL_NORM).dtype, draft / "config.json"
+    config = exported_config(family, section, dtype, length, config_path)
+    export_tokenizer(draft, tokenizer, settings.get("tokenizer") or {}, config, model["vocab_size"])
+    write_json(config_path, config)
+    _write_shards(_tensors(weights, rules, model), draft, shard_bytes)
+    return family
 
 
 def _require_free(output: Path) -> None:
@@ -94,27 +92,9 @@ def _check_routing(written: Model) -> None:
             "was trained without it can be exported."
         )
     if factor := written.get("moe_expert_capacity_factor"):
-        logger.warning("model.moe_expert_capacity_factor=%s is left out: none is dropped", factor)
-
-
-def _describe(
-    folder: Path, config: Json, length: int, kept: Path | None, words: DocumentTokenizer | None
-) -> Json:
-    """Write the tokenizer, and return the config with its special tokens and its context."""
-    rope = config["rope_parameters"]
-    stretched = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
-    known: dict[str, Any] = dict.fromkeys(_SPECIAL_TOKENS)
-    known["max_position_embeddings"] = int(max(length, stretched))
-    for path in companions_in(kept):
-        if path.name == "config.json":
-            known |= {k: v for k, v in published.read_json(path).items() if k in _INHERITED}
-        elif not words:
-            shutil.copyfile(path, folder / path.name)
-    if words:
-        known |= words.save(folder)
-    elif not any(folder.glob("tokenizer*")):
-        logger.warning("the run's tokenizer is not known: to include it, pass --tokenizer")
-    return config | known
+        logger.warning(
+            "the export drops no tokens, though the run had a capacity factor of %s", factor
+        )
 
 
 def _tensors(
@@ -153,9 +133,9 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
         held[name], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
     flush()
     places: dict[str, str] = {}
-    for number, names in enumerate(shards):
+    for number, names in enumerate(shards):  # Their final names depend on how many there are.
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         shutil.copymode(folder / "config.json", (folder / str(number)).rename(folder / file))
         places |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total}, "weight_map": places}
-    (folder / published.INDEX).write_text(json.dumps(index, indent=2))
+    write_json(folder / INDEX, index)

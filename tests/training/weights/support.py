@@ -23,10 +23,12 @@ def publish(folder, family="qwen3_moe", shard="60KB", **changes):
     return model
 
 
-def save_tokenizer(folder):
-    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate("_.abcd")}, "_"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".")
+def save_tokenizer(folder, words="_.abcd", **options):
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "_"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=".", **options
+    )
     tokenizer.save_pretrained(folder)
 
 
@@ -75,9 +77,9 @@ def start(ranks, run, source, *overrides, train=start_here):
     ]
 
 
-def refusal(run, source, *overrides, config=CONFIG):
+def refusal(run, source, *overrides, config=CONFIG, ranks=1):
     arguments = run, f"training.init_from={source}", *overrides
-    return on_ranks(1, refusal_here, *arguments, config=config)[0]
+    return on_ranks(ranks, refusal_here, *arguments, config=config)[0]
 
 
 def command_here(*arguments):

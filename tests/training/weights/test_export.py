@@ -127,6 +127,22 @@ def test_it_reads_no_further_than_one_shard_ahead(run, tmp_path, capsys):
     assert "exporting: 100%" in capsys.readouterr().err
 
 
+def test_a_live_run_does_not_prune_the_checkpoint_that_is_being_exported(tmp_path):
+    settings = ("model.add_bias_linear=false", "training.keep_checkpoints=1")
+    settings += ("training.lr_decay_steps=9", "training.lr_warmup_steps=0")
+    train(1, run := tmp_path / "run", *settings, "training.steps=1")
+    write = exporting._write_shards
+
+    def train_on_and_write(*arguments):
+        train(1, run, *settings, "training.steps=2")
+        write(*arguments)
+
+    with mock.patch.object(exporting, "_write_shards", train_on_and_write):
+        assert exporting.export(run, tmp_path / "out", None, 10**9)[0] == checkpoint(run, 1)
+    assert checkpoint(run, 2).exists()
+    load(tmp_path / "out")
+
+
 def test_a_damaged_checkpoint_is_refused(tmp_path):
     unpack("format1-megatron0.16-mixtral", tmp_path)
     with next(checkpoint(tmp_path / "run", 2).glob("*.distcp")).open("r+b") as shard:

@@ -54,6 +54,7 @@ class DeepseekV3(Family):
         "num_mtp_layers": "num_nextn_predict_layers",
     }
     ignored = {"aux_loss_alpha", "router_aux_loss_coef", "seq_aux", "ep_size"}
+    exported_config = {"num_nextn_predict_layers": 0}
     attention = {
         "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
         "self_attention.q_layernorm": "self_attn.q_a_layernorm",
@@ -90,7 +91,6 @@ class DeepseekV3(Family):
             "n_group": model["moe_router_num_groups"] or 1,
             "topk_group": model["moe_router_group_topk"] or 1,
             "norm_topk_prob": model["moe_router_topk"] > 1,  # as Megatron decides
-            "num_nextn_predict_layers": 0,
         }
 
     def training_defaults(self, config: Json) -> Model:

@@ -77,6 +77,7 @@ class Family:
         "partial_rotary_factor": float | None,
         "attention_dropout": values.Share | None,
         "output_router_logits": bool,
+        "auto_map": dict[str, str | list[str | None]] | None,
         "quantization_config": values.BlockFp8 | None,
         **dict.fromkeys(("dtype", "torch_dtype"), values.Dtype),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), values.TokenIds),
@@ -85,6 +86,7 @@ class Family:
     synonyms = {"num_experts": "num_local_experts"}  # from another spelling to the usual one
     ignored: set[str] = set()  # published keys that transformers does not read
     defaults: Json = {}  # for keys that some releases of transformers do not complete
+    exported_config: Json = {}  # what every export says, whatever its source said
     # A layer's tensors. A module's name stands for its weight and, if the model has them, its bias.
     attention = {
         "self_attention.linear_qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
