@@ -54,7 +54,7 @@ def _starting_point(family: Family, source: Path) -> tuple[Json, Json]:
     written = read_json(source)
     complete = with_defaults(FAMILIES[written["model_type"]], written, source)
     if written["model_type"] == family.name:
-        return written, complete
+        return written, family.fixed_config | complete
     return {key: complete.get(key) for key in (*TOKEN_IDS, "max_position_embeddings")}, {}
 
 
