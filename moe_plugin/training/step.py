@@ -1,5 +1,6 @@
 """One step of training or of validation, through Megatron's own schedule and optimizer."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.router import Router
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
@@ -17,6 +19,9 @@ from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training import ranks
 from moe_plugin.training.data.samples import Batch
+
+# Megatron's router applies these in eval mode too.
+_ROUTER_NOISE = "moe_input_jitter_eps", "moe_router_force_load_balancing", "moe_router_force_biased"
 
 
 class StepResult(NamedTuple):
@@ -78,12 +83,29 @@ def update(
 @torch.no_grad()
 def validation_loss(model: list[DistributedDataParallel], steps: Iterable[list[Batch]]) -> float:
     gather_weights(model)
+    with _evaluating(model):
+        totals = torch.stack([_run_schedule(model, each, forward_only=True) for each in steps])
+    return mean_loss(*ranks.sums(totals.sum(0)))
+
+
+@contextlib.contextmanager
+def _evaluating(model: list[DistributedDataParallel]) -> Iterator[None]:
+    routers = (m for chunk in model for m in chunk.modules() if isinstance(m, Router))
+    noise = [
+        (router.config, name, value)
+        for router in routers
+        for name in _ROUTER_NOISE
+        if (value := getattr(router.config, name, None))
+    ]
+    for config, name, _ in noise:
+        setattr(config, name, None)
     for chunk in model:
         chunk.eval()
-    totals = torch.stack([_run_schedule(model, batches, forward_only=True) for batches in steps])
+    yield
     for chunk in model:
         chunk.train()
-    return mean_loss(*ranks.sums(totals.sum(0)))
+    for config, name, value in noise:
+        setattr(config, name, value)
 
 
 def mean_loss(totals: Tensor) -> float:
