@@ -43,6 +43,12 @@ def write_config(folder: Path, config: Config) -> Path:
 
 def check_fresh_start(folder: Path, training: TrainingSection) -> None:
     """For a folder with no checkpoint in sight. Refuses if there should be one."""
+    if stray := next(folder.glob("iter_*"), None):
+        raise SettingError(
+            f"training.output_dir={folder} holds {stray.name}, but a run keeps its checkpoints in "
+            "a subfolder, `checkpoints`; name the run's own folder to resume it, or name a new "
+            f"folder and start from {stray} with training.load or training.init_from."
+        )
     link, reached = folder / "checkpoints", last_step(folder)
     # A start that ended at the step of its first save may have been killed before that was whole.
     has_saved = reached > (training.save_interval or math.inf) or reached >= training.steps > 0

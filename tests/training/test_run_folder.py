@@ -82,6 +82,22 @@ def test_checkpoints_on_a_disk_that_is_not_mounted(run, tmp_path, mount_point_is
     assert (read_metrics(run), (run / "config.yaml").read_text()) == before
 
 
+def refusals_without_a_tracker(run):
+    (run / "checkpoints" / folders.TRACKER).unlink()
+    inside = refusal_here(run / "checkpoints", *RUN)
+    for path in run.glob("checkpoints/*/metadata.json"):
+        path.unlink()
+    return inside, refusal_here(run, *RUN)
+
+
+def test_checkpoints_with_no_tracker_never_lead_to_a_start_from_step_0(run):
+    before = read_metrics(run)
+    [(inside, incomplete)] = on_ranks(1, refusals_without_a_tracker, run)
+    assert "name the run's own folder to resume it" in inside
+    assert "is not a whole checkpoint, and" in incomplete
+    assert (read_metrics(run), len([*run.glob("checkpoints/iter_*")])) == (before, 3)
+
+
 def refusals_without_locks(run):
     def fail(*_):
         raise OSError(number, os.strerror(number))

@@ -51,6 +51,11 @@ def latest(root: Path) -> Path | None:
         if not is_whole(folder):
             logger.warning("%s is passed over: it is not a whole checkpoint", folder)
     if not tracker.exists():
+        if not steps and (found := next(root.glob("iter_*"), None)):
+            raise SettingError(
+                f"{found} is not a whole checkpoint, and {root} has no other; restore its "
+                f"{_METADATA} and whatever else it lacks, or move it away to start afresh."
+            )
         return step_folder(root, steps[-1]) if steps else None
     text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not text.isdecimal() or int(text) not in steps:
