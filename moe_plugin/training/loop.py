@@ -1,24 +1,22 @@
 """A training run, from a config to its last checkpoint."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
 from pathlib import Path
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import distributed
 
 from moe_plugin.errors import RunError, SettingError
-from moe_plugin.training import checkpoint, ranks, run_folder
+from moe_plugin.training import checkpoint, provenance, ranks, run_folder
 from moe_plugin.training.checkpoint import Progress, compatibility, folders
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import global_batch_size
 from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
-from moe_plugin.training.config.sections import TrainingSection
-from moe_plugin.training.data.corpus import open_corpora
+from moe_plugin.training.data.corpus import Corpus, open_corpora
 from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
 from moe_plugin.training.metrics.auxiliary_losses import AuxiliaryLosses, auxiliary_losses
 from moe_plugin.training.metrics.expert_load import RowCounter, expert_load
@@ -26,6 +24,7 @@ from moe_plugin.training.metrics.flops import flops_per_token
 from moe_plugin.training.metrics.profile import Profile
 from moe_plugin.training.metrics.reporter import Metrics, Reporter
 from moe_plugin.training.model import build_model, build_optimizer
+from moe_plugin.training.schedule import Schedule, keep_batch_size, keep_decay
 from moe_plugin.training.stack import find_stack
 from moe_plugin.training.step import (
     gather_weights,
@@ -35,7 +34,7 @@ from moe_plugin.training.step import (
 )
 from moe_plugin.training.stopping import Stop, stop_on_signal
 from moe_plugin.training.validation import validate
-from moe_plugin.training.weights.origin import Origin, completed, keep_origin
+from moe_plugin.training.weights.origin import Origin, completed
 
 logger = logging.getLogger(__name__)
 
@@ -105,32 +104,18 @@ class Run:
 
     def _build(self, megatron: MegatronConfig) -> None:
         """Whatever can be refused is checked before the slow work: the model and the indices."""
-        config, training, data_folder = self.config, self.training, self.folder / "data"
-        corpus, held_out = open_corpora(config.data, megatron.gpt.vocab_size, data_folder)
-        self.settings = compatibility.record(config, megatron, corpus, self.batch_size)
+        data_folder = self.folder / "data"
+        corpus, held_out = open_corpora(self.config.data, megatron.gpt.vocab_size, data_folder)
         self.saved = ranks.on_first(lambda: folders.latest(self.checkpoints))
         if self.saved is None:
-            ranks.on_first(lambda: run_folder.check_fresh_start(self.folder, training))
-        # A run's own checkpoint is always loaded whole: a restart must not reset the optimizer.
-        with_state = self.saved is not None or training.load_optimizer
-        header = self._starting_point(with_state)
-        origin = None if self.saved else self.origin
-        source = origin.open() if origin and not header else None
+            ranks.on_first(lambda: run_folder.check_fresh_start(self.folder, self.training))
+        with checkpoint.held_by_all(self._checkpoint_of_another_run()):
+            self._build_model(megatron, corpus)
 
-        ranks.seed_step(training.seed, 0)
-        self.model = build_model(config, megatron)
-        if source:  # before the optimizer takes its own copy
-            logger.info("starting from the weights of %s", source.folder)
-            source.fill(self.model)
-        if not self.saved:
-            ranks.on_first(lambda: keep_origin(origin, self.folder))
-        self.optimizer = build_optimizer(megatron, self.model)
-        if header:
-            checkpoint.load(header, self.model, self.optimizer, with_state)
-        self.progress = header.progress if header else Progress()
-        self.scheduler = _scheduler(training, megatron, self.optimizer)
-        self.scheduler.step(self.progress.step)
-
+        training = self.training
+        self.scheduler = Schedule.of(training, megatron.optimizer).scheduler(
+            self.optimizer, megatron.optimizer.weight_decay, self.progress.step
+        )
         self.rows = RowCounter(megatron.transformer, self.model)
         self.auxiliary = AuxiliaryLosses(self.model)
         self.flops = flops_per_token(
@@ -144,21 +129,69 @@ class Run:
         self.batches: list[Batch] = []
         self.bad_data: SettingError | None = None
 
-    def _starting_point(self, with_state: bool) -> checkpoint.Header | None:
+    def _checkpoint_of_another_run(self) -> Path | None:
+        if self.saved:
+            return None
+        if self.training.load:
+            return Path(self.training.load).expanduser()
+        return self.origin.checkpoint if self.origin else None
+
+    def _build_model(self, megatron: MegatronConfig, corpus: Corpus) -> None:
+        """The weights are the run's own, or else those of `load`, or else those of `init_from`."""
+        origin = None if self.saved else self.origin
+        # A run's own checkpoint is always loaded whole: a restart must not reset the optimizer.
+        own = self.saved is not None
+        with_state = own or self.training.load_optimizer
+        sources: provenance.Sources = {}
+        if header := self._read_header():
+            if own:
+                sources = provenance.require_same_sources(self.training, header, self.folder)
+            self._keep_schedule(header, megatron)
+        self.settings = compatibility.record(self.config, megatron, corpus, self.batch_size)
+        self.settings["schedule"] = vars(Schedule.of(self.training, megatron.optimizer))
+        if header:
+            compatibility.check(header.folder, header.settings, self.settings, own, with_state)
+        self.settings["tokenizer"] = ranks.on_first(
+            lambda: provenance.common_tokenizer(corpus.tokenizer, origin, header)
+        )
+        source = origin.open() if origin and not header else None
+
+        ranks.seed_step(self.training.seed, 0)
+        self.model = build_model(self.config, megatron)
+        if source:  # This comes before the optimizer takes its own copy of the weights.
+            logger.info("starting from the weights of %s", source.folder)
+            source.fill(self.model)
+        self.optimizer = build_optimizer(megatron, self.model)
+        if header:
+            checkpoint.load(header, self.model, self.optimizer, with_state)
+        self.progress = header.progress if header else Progress()
+
+        if origin:
+            sources["init_from"] = provenance.identify(origin.name, source and source.folder)
+        if header and self.training.load and not own:
+            sources["load"] = provenance.identify(self.training.load, header.folder)
+        ranks.on_first(lambda: provenance.keep(self.folder, sources, origin, header))
+
+    def _read_header(self) -> checkpoint.Header | None:
         if not (folder := self.saved or self.training.load):
             return None
         header = checkpoint.read_header(Path(folder).expanduser())
         logger.info("continuing from %s", header.folder)
-        own = self.saved is not None
-        if not own and header.progress.step > (steps := self.training.steps) > 0:
+        if not self.saved and header.progress.step > (steps := self.training.steps) > 0:
             raise SettingError(
                 f"This start would train nothing: it goes on from step {header.progress.step} of "
                 "training.load, even with training.load_optimizer=false, and training.steps="
                 f"{steps} is the step to end at. For {steps} more, use "
                 f"{header.progress.step + steps}."
             )
-        compatibility.check(header.folder, header.settings, self.settings, own, with_state)
         return header
+
+    def _keep_schedule(self, header: checkpoint.Header, megatron: MegatronConfig) -> None:
+        """What is kept goes into the config, so that the run's config.yaml shows it."""
+        training = keep_batch_size(self.training, self.batch_size, header)
+        self.training = keep_decay(training, Schedule.of(training, megatron.optimizer), header)
+        self.config = dataclasses.replace(self.config, training=self.training)
+        self.batch_size = global_batch_size(megatron.transformer, self.training, self.devices)
 
     def _train(self, reporter: Reporter, stop: Stop) -> None:
         self._read_ahead()
@@ -232,23 +265,3 @@ def _require_finite(step: int, figures: dict[str, float | None]) -> None:
         raise RunError(
             f"Step {step} has {found}. Nothing from it was saved; try a lower optimizer.lr."
         )
-
-
-def _scheduler(
-    training: TrainingSection, megatron: MegatronConfig, optimizer: MegatronOptimizer
-) -> OptimizerParamScheduler:
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=0.0,
-        max_lr=megatron.optimizer.lr,
-        min_lr=megatron.optimizer.min_lr,
-        lr_warmup_steps=training.lr_warmup_steps,
-        lr_decay_steps=training.decay_steps,
-        lr_decay_style=training.lr_decay_style,
-        wsd_decay_steps=training.lr_wsd_decay_steps,
-        lr_wsd_decay_style=training.lr_wsd_decay_style,
-        start_wd=megatron.optimizer.weight_decay,
-        end_wd=megatron.optimizer.weight_decay,
-        wd_incr_steps=training.decay_steps,
-        wd_incr_style="constant",
-    )

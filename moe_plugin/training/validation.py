@@ -8,7 +8,7 @@ from torch import distributed
 
 from moe_plugin.errors import SettingError
 from moe_plugin.files import writing
-from moe_plugin.training import ranks
+from moe_plugin.training import checkpoint, provenance, ranks
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import global_batch_size
 from moe_plugin.training.config.megatron_config import MegatronConfig
@@ -34,10 +34,12 @@ def validate(config: Config, megatron: MegatronConfig, origin: Origin) -> float:
         folder = ranks.on_first(lambda: _scratch(Path(training.output_dir).expanduser(), stack))
         _, held_out = open_corpora(config.data, megatron.gpt.vocab_size, folder)
         assert held_out is not None
-        source = origin.open()
-        ranks.seed_step(training.seed, 0)
-        model = build_model(config, megatron)
-        source.fill(model)
+        ranks.on_first(lambda: provenance.common_tokenizer(held_out.tokenizer, origin, None))
+        with checkpoint.held_by_all(origin.checkpoint):
+            source = origin.open()
+            ranks.seed_step(training.seed, 0)
+            model = build_model(config, megatron)
+            source.fill(model)
         return validation_loss(model, ValidationSamples(held_out, training.seed, folder, *sizes))
 
 

@@ -1,6 +1,7 @@
 """Saves and loads Megatron distributed checkpoints. Every rank must call these functions."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +17,10 @@ from moe_plugin.megatron.compat.conversion import (
     convert_step_counts,
     forgo_extra_state,
 )
-from moe_plugin.megatron.compat.mathematics import loss_scalers
-from moe_plugin.megatron.compat.repairs import (
+from moe_plugin.megatron.compat.optimizer_state import (
     idle_torch_adam_counted,
     loadable_torch_adam,
+    loss_scalers,
     member_optimizers,
 )
 from moe_plugin.megatron.sharding import GATE_FIRST
@@ -44,8 +45,9 @@ class Progress(NamedTuple):
 class Header(NamedTuple):
     folder: Path
     progress: Progress
-    optimizer: str | None  # what kind, if there is any state
-    loss_scalers: list[dict[str, Any]]  # if there is none
+    optimizer: str | None  # The kind of optimizer, or None if it had no state yet.
+    loss_scalers: list[dict[str, Any]]  # These are saved apart only if it had no state.
+    parameter_group: dict[str, Any]  # The optimizer's first, which has the last learning rate.
     settings: Record
 
 
@@ -91,6 +93,15 @@ def save(
     return ranks.on_first(lambda: folders.commit(partial, progress.step, keep))
 
 
+@contextlib.contextmanager
+def held_by_all(folder: Path | None) -> Iterator[None]:
+    """Keep another run from pruning its checkpoint until the last rank has read it."""
+    with contextlib.ExitStack() as stack:
+        if folder and ranks.on_first(lambda: folders.is_whole(folder)):
+            ranks.on_each(lambda: stack.enter_context(folders.held(folder)))
+        yield
+
+
 def read_header(folder: Path) -> Header:
     """Check the files before anything in them is unpickled, and say what they hold."""
     if not folders.is_whole(folder):
@@ -107,7 +118,8 @@ def read_header(folder: Path) -> Header:
     progress = Progress(common["iteration"], saved["samples"])
     # The earliest checkpoints lack these two.
     scalers, settings = saved.get("loss_scalers", []), saved.get("settings", {})
-    return Header(folder, progress, saved["optimizer"], scalers, settings)
+    groups = (g for adam in adam_states(common.get("optimizer", {})) for g in adam["param_groups"])
+    return Header(folder, progress, saved["optimizer"], scalers, next(groups, {}), settings)
 
 
 def require_undamaged(folder: Path, each: Callable = ranks.share_out) -> None:

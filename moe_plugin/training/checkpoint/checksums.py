@@ -50,7 +50,7 @@ def find_damage(folder: Path, each: Callable) -> str | None:
         return None
 
     try:
-        text = (folder / _LIST).read_text(encoding="utf-8-sig", errors="replace")
+        text = _read_list(folder)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -58,6 +58,18 @@ def find_damage(folder: Path, each: Callable) -> str | None:
     if _LAST not in text:
         return f"{_LIST} is cut short"
     return next(filter(None, each(check, text.strip().split("\n"))), None)
+
+
+def listed(folder: Path) -> dict[str, str]:
+    """The listed sum of each file, if there is a list."""
+    try:
+        return {name: digest for digest, name in _LINE.findall(_read_list(folder))}
+    except OSError:
+        return {}
+
+
+def _read_list(folder: Path) -> str:
+    return (folder / _LIST).read_text(encoding="utf-8-sig", errors="replace")
 
 
 def sha256(path: Path) -> str:

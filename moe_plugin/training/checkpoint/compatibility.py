@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin.errors import SettingError
-from moe_plugin.megatron.compat.mathematics import changes
 from moe_plugin.megatron.settings import ACTIVATION_FUNCS
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import has_experts
 from moe_plugin.training.config.megatron_config import MegatronConfig
 from moe_plugin.training.config.sections import ExpertsSection, TrainingSection
 from moe_plugin.training.data.corpus import Corpus
+from moe_plugin.training.fixes import changes
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ ARCHITECTURE = (*_SHAPES.split(), *_MATHEMATICS.split())
 # Checkpoints from before these could be set do not hold them.
 _ONCE_FIXED = {"model.multi_latent_attention": False, "data.mask_documents": False}
 # These are meant to differ from one start to the next.
-_UNREMARKABLE = ("steps", "output_dir", "load", "load_optimizer")
+_UNREMARKABLE = ("steps", "output_dir", "load_optimizer")
 
 
 def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size: int) -> Record:
@@ -108,14 +108,6 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
             f"{folder} was trained on other data, or in another order:{_listed(order)}\n"
             f"Restore those settings, or go on {branch}."
         )
-    began, named = (each.get("written", {}).get("training.init_from") for each in (saved, now))
-    if own and named and not began:
-        raise SettingError(
-            f"training.init_from={named} starts a new run, but {folder} is of one that began "
-            "otherwise; name a new training.output_dir, or unset it to resume that run."
-        )
-    if own and named and named != began:
-        logger.warning("training.init_from=%s is not read: this run began from %s", named, began)
     for name, change in now["repairs"].items():
         if change and name not in saved.get("repairs", {}) and with_state:
             logger.warning(
@@ -124,7 +116,9 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
     if before := saved.get("written"):
         before = _defaults(now["written"]) | before  # for keys that its release lacked
         unset = dict.fromkeys(before | now["written"], "unset")
-        if changed := _changes(unset | before, unset | now["written"]) | mathematics | order:
+        changed = _changes(unset | before, unset | now["written"]) | mathematics | order
+        changed.pop("training.load", None)
+        if changed:
             logger.info("changed since that checkpoint:%s", _listed(changed))
 
 

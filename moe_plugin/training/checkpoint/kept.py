@@ -4,13 +4,17 @@ The run folder has these files from its first start, and every checkpoint gets a
 can therefore be exported or continued wherever it has been linked or copied to.
 """
 
+import json
 import shutil
 from pathlib import Path
+from typing import Any
 
+from moe_plugin.errors import RunError
 from moe_plugin.files import replace_file, writing
 
 FOLDER = "origin.kept"
 DEFAULTS = "defaults.json"  # The defaults that `training.init_from` gave the `model` section.
+SOURCES = "sources.json"  # Identifies the weights that the run started from.
 
 
 def find(checkpoint: Path) -> Path | None:
@@ -20,6 +24,16 @@ def find(checkpoint: Path) -> Path | None:
     # Resolving would lose the run if its `checkpoints` is a link to another disk, so it comes last.
     places = checkpoint, checkpoint.absolute().parent.parent, checkpoint.resolve().parent.parent
     return next((place / FOLDER for place in places if (place / FOLDER / DEFAULTS).exists()), None)
+
+
+def read(folder: Path | None, name: str) -> dict[str, Any]:
+    """One of the two files above, or nothing if the run has not kept it."""
+    try:
+        return json.loads((folder / name).read_bytes()) if folder else {}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise RunError(f"Cannot read {name} in {folder} ({error}); restore it.") from error
 
 
 def update(run: Path, files: dict[str, bytes]) -> None:

@@ -1,7 +1,9 @@
 """`training.init_from`: finds the weights, and completes the config from what they say."""
 
+import contextlib
 import dataclasses
-import json
+import filecmp
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +12,8 @@ from typing import Any
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.errors import SettingError
-from moe_plugin.files import replace_file, writing
 from moe_plugin.training import checkpoint
-from moe_plugin.training.checkpoint import folders, storage
+from moe_plugin.training.checkpoint import folders, kept, storage
 from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE
 from moe_plugin.training.config import Config, load_config
 from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
@@ -20,20 +21,22 @@ from moe_plugin.training.config.megatron_fields import typed_section
 from moe_plugin.training.config.validation import is_null, shown
 from moe_plugin.training.weights import published
 from moe_plugin.training.weights.architecture import Model, canonical, differences, recorded
-from moe_plugin.training.weights.families import Json
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
 from moe_plugin.training.weights.source import Source
 
-# In the run folder: what the run and its export need of the origin, but for its weights.
-KEPT = "origin.kept"
-_DEFAULTS = "defaults.json"
+_REMEDY = (
+    "name a transformers folder, a model on the Hugging Face Hub as OWNER/NAME, a run folder or a "
+    "torch_dist checkpoint."
+)
 _PRECISION = ("bf16", "fp16", "params_dtype")
 # Megatron-LM's arguments of these names mean something else, or are of another type.
 _UNLIKE_ARGUMENTS = ("vocab_size", "activation_func", "num_query_groups", "rotary_base")
-# How a run of ours was trained, where a new one would otherwise get Megatron's defaults.
-_HABITS = (
+_BALANCING, _COEFFICIENT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"
+_ACROSS_LAYERS, _BIAS_RATE = "moe_aux_loss_across_layers", "moe_router_bias_update_rate"
+# A new run takes these from a run of ours, where it would otherwise get Megatron's defaults.
+_TRAINING_DEFAULTS = (
     *(*_PRECISION, "hidden_dropout", "attention_dropout", "moe_token_dispatcher_type"),
-    *("moe_router_dtype", "moe_router_load_balancing_type", "moe_aux_loss_coeff"),
+    *("moe_router_dtype", _BALANCING, _COEFFICIENT, _ACROSS_LAYERS, _BIAS_RATE),
 )
 
 
@@ -41,75 +44,120 @@ _HABITS = (
 class Origin:
     name: str
     defaults: Model
-    companions: Path | None = None  # the folder of its config.json and tokenizer
+    files: Path | None = None  # The folder with its config.json and tokenizer.
     checkpoint: Path | None = None
+    tokenizer: dict[str, Any] = dataclasses.field(default_factory=dict)  # A checkpoint's record.
 
     def open(self) -> Source:
-        """Every rank must call it."""
+        """Every rank must call this."""
         if self.checkpoint:
             checkpoint.require_undamaged(self.checkpoint)
             return Saved(self.checkpoint)
         path = Path(self.name).expanduser()
-        shards = (*published.COMPANIONS, published.INDEX, "model*.safetensors")
+        shards = (*published.DESCRIPTION_FILES, "model*.safetensors", "model*.index.json")
         return published.Published(path if path.exists() else _download(self.name, shards))
 
 
-def keep_origin(origin: Origin | None, run: Path) -> None:
-    """For a run that has no checkpoint yet. What an earlier start kept no longer holds."""
-    kept, files = run / KEPT, {}
-    if origin:
-        files = {path.name: path.read_bytes() for path in companions_in(origin.companions)}
-        files[_DEFAULTS] = json.dumps(origin.defaults).encode()
-    with writing(kept):
-        if (kept / _DEFAULTS).exists():
-            for stale in (*companions_in(kept), kept / _DEFAULTS):
-                stale.unlink()
-        for name, content in files.items():
-            kept.mkdir(exist_ok=True)
-            replace_file(kept / name, content)
-
-
-def companions_in(folder: Path | None) -> list[Path]:
-    found = (
-        path for each in published.COMPANIONS for path in (folder.glob(each) if folder else ())
-    )
+def description_files(folder: Path | None) -> list[Path]:
+    """The files of a model, other than its weights, that an export needs."""
+    if folder is None:
+        return []
+    found = (path for pattern in published.DESCRIPTION_FILES for path in folder.glob(pattern))
     return [path for path in found if path.is_file()]
 
 
 def completed(config: Config, weights: str | None = None) -> tuple[Config, Origin | None]:
-    """With the defaults of these weights or of `training.init_from`, unless the run has begun."""
-    if not (name := weights or config.training.init_from):
+    """Add the defaults of these weights, or of `training.init_from`, to the `model` section.
+
+    A run that has a checkpoint gets the defaults that it began with, and has no origin to read.
+    """
+    training = config.training
+    run = Path(training.output_dir).expanduser()
+    if not weights and (latest := folders.latest(run / "checkpoints")):
+        _refuse_another_architecture(config, run, files := _kept_by(latest))
+        return _with_defaults(config, _saved_defaults(files, config)), None
+    if not (name := weights or training.init_from):
         return config, None
-    run = Path(config.training.output_dir).expanduser()
-    if not weights and folders.latest(run / "checkpoints"):
-        if not (run / KEPT / _DEFAULTS).exists():
-            return config, None
-        return _with(config, published.read_json(run / KEPT / _DEFAULTS)), None
     _refuse_interleaving(config)
-    path = Path(name).expanduser()
-    if saved := find_checkpoint(path):
-        origin = _checkpoint(name, saved, config)
-    elif path.is_dir() or (not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
-        folder = path if path.is_dir() else _download(name, published.COMPANIONS)
-        if not (folder / "config.json").exists():
-            raise SettingError(f"{name} holds no config.json and no checkpoint; {_REMEDY}")
-        theirs, model = published.read_config(folder)
-        origin = Origin(name, model | _habits_of(theirs), folder)
-    else:
-        raise SettingError(f"{name} is not a folder; {_REMEDY}")
+    origin = _find(name, config)
     _refuse_contradictions(config, origin)
-    return _with(config, origin.defaults), origin
+    load = Path(training.load).expanduser() if training.load and not weights else None
+    if load and folders.is_whole(load) and (saved := _saved_defaults(_kept_by(load), config)):
+        # That run goes on as it was trained, whatever the source's defaults have since become.
+        architecture = {key: value for key, value in origin.defaults.items() if key in ARCHITECTURE}
+        others = {key: value for key, value in saved.items() if key not in ARCHITECTURE}
+        origin = dataclasses.replace(origin, defaults=architecture | others)
+    return _with_defaults(config, origin.defaults), origin
 
 
-_REMEDY = (
-    "name a transformers folder, a model on the Hugging Face Hub as OWNER/NAME, a run folder or a "
-    "torch_dist checkpoint."
-)
+def another_source(setting: str, run: Path, began: str | None) -> SettingError:
+    history = f"began from other weights, those of {began}" if began else "began otherwise"
+    return SettingError(
+        f"{setting} starts a new run, but {run} holds one that {history}; name a new "
+        "training.output_dir, or unset it to resume that run."
+    )
+
+
+def _find(name: str, config: Config) -> Origin:
+    path = Path(name).expanduser()
+    if not published.holds_weights(path) and (saved := find_checkpoint(path)):
+        return _from_checkpoint(name, saved, config)
+    if not (path.is_dir() or (not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))):
+        raise SettingError(f"{name} is not a folder; {_REMEDY}")
+    folder = path if path.is_dir() else _download(name, published.DESCRIPTION_FILES)
+    if not (folder / "config.json").exists():
+        raise SettingError(f"{name} holds no config.json and no checkpoint; {_REMEDY}")
+    theirs, model = published.read_config(folder)
+    return Origin(name, model | published.training_defaults(theirs, config.model), folder)
+
+
+def _kept_by(folder: Path) -> Path | None:
+    """These two files are read before the ranks can share out the check of a whole checkpoint."""
+    names = kept.DEFAULTS, kept.SOURCES
+    checkpoint.require_undamaged(
+        folder, lambda check, lines: (check(line) for line in lines if line.endswith(names))
+    )
+    return kept.find(folder)
+
+
+def _saved_defaults(files: Path | None, config: Config) -> Model:
+    defaults = kept.read(files, kept.DEFAULTS)
+    stated = config.model
+    turned_on = stated.get(_ACROSS_LAYERS) or "aux_loss" in str(stated.get(_BALANCING))
+    if turned_on and defaults.get(_COEFFICIENT) == 0 and files and (files / "config.json").exists():
+        # The run began without a balancing loss, so it has no coefficient of its own.
+        fresh = published.training_defaults(published.read_config(files)[0], stated)
+        defaults |= {key: fresh[key] for key in (_BALANCING, _COEFFICIENT)}
+    return defaults
+
+
+def _refuse_another_architecture(config: Config, run: Path, files: Path | None) -> None:
+    """This much needs no weights, so a dry run checks it too. `provenance` checks the weights."""
+    if not ((name := config.training.init_from) and (began := kept.read(files, kept.DEFAULTS))):
+        return
+    names = kept.read(files, kept.SOURCES).get("init_from", {}).get("names", [])
+    if name in names and not os.path.exists(Path(name, "config.json").expanduser()):
+        return
+    try:
+        origin = _find(name, config)
+    except (OSError, SettingError):  # The source need not be there any more.
+        return
+    # A later release may read other defaults from the same file.
+    with contextlib.suppress(OSError):
+        if (
+            files
+            and origin.files
+            and filecmp.cmp(files / "config.json", origin.files / "config.json")
+        ):
+            return
+    if origin.defaults and differences(origin.defaults, began):
+        first = names[0] if names else "a model of another architecture"
+        raise another_source(f"training.init_from={name}", run, first)
 
 
 def model_of_run(folder: Path, settings: dict[str, Any]) -> tuple[Model, Model]:
-    """Of a checkpoint of ours: its architecture, and its `model` section as written."""
-    if not settings:  # the earliest have none
+    """The architecture of a checkpoint of ours, and its `model` section as it was written."""
+    if not settings:  # The earliest checkpoints have none.
         written = load_config(folder.resolve().parents[1] / "config.yaml").model
         return {key: value for key, value in written.items() if key in ARCHITECTURE}, written
     model = recorded(settings)
@@ -122,51 +170,38 @@ def model_of_run(folder: Path, settings: dict[str, Any]) -> tuple[Model, Model]:
     return model, {key[6:]: value for key, value in written if key.startswith("model.")}
 
 
-def kept_beside(folder: Path) -> Path | None:
-    """What a checkpoint's run has kept of its own origin."""
-    kept = folder.absolute().parent.parent / KEPT
-    return kept if (kept / _DEFAULTS).exists() else None
-
-
-def _checkpoint(name: str, folder: Path, config: Config) -> Origin:
-    common = storage.read_common(folder)
+def _from_checkpoint(name: str, folder: Path, config: Config) -> Origin:
+    with folders.held(folder):
+        common = storage.read_common(folder)
     if ours := common.get("moe_plugin"):
         checkpoint.require_known_format(folder, ours)
-        model, written = model_of_run(folder, ours.get("settings", {}))
-        habits = {key: written[key] for key in _HABITS if key in written}
-        return Origin(name, model | habits, kept_beside(folder), folder)
+        settings = ours.get("settings", {})
+        model, written = model_of_run(folder, settings)
+        defaults = model | {key: written[key] for key in _TRAINING_DEFAULTS if key in written}
+        # That run may have set keys that had no effect, which a new run would refuse.
+        if "aux_loss" not in str(written.get(_BALANCING, "aux_loss")).lower():
+            defaults[_COEFFICIENT] = 0
+        if not model.get("moe_router_enable_expert_bias"):
+            defaults.pop(_BIAS_RATE, None)
+        return Origin(name, defaults, kept.find(folder), folder, settings.get("tokenizer", {}))
     if arguments := common.get("args"):
         _refuse_other_arguments(config, name, vars(arguments))
     return Origin(name, {}, checkpoint=folder)
 
 
-def _habits_of(config: Json) -> Model:
-    coefficient = config.get("router_aux_loss_coef", 0)
-    habits = {
-        "hidden_dropout": 0.0,
-        "attention_dropout": config.get("attention_dropout", 0.0),
-        "moe_token_dispatcher_type": "alltoall",
-        "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "aux_loss" if coefficient else "none",
-        "moe_aux_loss_coeff": coefficient,
-    }
-    if jitter := config.get("router_jitter_noise"):
-        habits["moe_input_jitter_eps"] = jitter
-    # gpt-oss as published names no dtype.
-    dtype = config.get("dtype") or ("bfloat16" if config.get("quantization_config") else None)
-    return habits | ({"params_dtype": dtype} if dtype in ("bfloat16", "float16") else {})
-
-
-def _with(config: Config, defaults: Model) -> Config:
-    """A default gives way to a key that says the same thing in other words."""
+def _with_defaults(config: Config, defaults: Model) -> Config:
+    """A default also gives way to a different key that decides the same thing."""
     stated = config.model.keys() | config.optimizer.keys()
+    balancing = str(config.model.get(_BALANCING, "aux_loss")).lower()
     dropped = {*_PRECISION} if stated & {*_PRECISION} else set()
-    if "aux_loss" not in str(config.model.get("moe_router_load_balancing_type", "aux_loss")):
-        dropped.add("moe_aux_loss_coeff")
-    if "moe_aux_loss_coeff" in stated and defaults.get("moe_aux_loss_coeff") == 0:
-        dropped.add("moe_router_load_balancing_type")
-    kept = {key: value for key, value in defaults.items() if key not in dropped}
-    return dataclasses.replace(config, model=kept | config.model)
+    if "aux_loss" not in balancing:
+        dropped.add(_COEFFICIENT)
+    if balancing != "aux_loss":
+        dropped.add(_ACROSS_LAYERS)
+    if _COEFFICIENT in stated and defaults.get(_COEFFICIENT) == 0:
+        dropped.add(_BALANCING)
+    remaining = {key: value for key, value in defaults.items() if key not in dropped}
+    return dataclasses.replace(config, model=remaining | config.model)
 
 
 def _typed(section: Model) -> Model:
