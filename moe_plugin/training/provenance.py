@@ -130,9 +130,10 @@ def _are_the_same(began: Weights, name: str, latest: Path) -> bool:
         return known
     if began.sums:
         return {*found} <= {*began.sums}
-    if first := ranks.on_first(lambda: _locate(began.names[0], None)):
-        return found == _sums(first)
-    # The weights were never summed and are gone. What is left is their step, and their config.
+    places = ranks.on_first(lambda: [_locate(each, None) for each in began.names])
+    if earlier := next(filter(None, places), None):
+        return found == _sums(earlier)
+    # The weights were never summed and are gone, which leaves their step and their other files.
     if (step := Path(began.names[0]).name).startswith("iter_") and step != folder.name:
         return False
     beside = kept.find(folder) if folders.is_whole(folder) else folder

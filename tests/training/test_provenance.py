@@ -84,11 +84,12 @@ def test_another_model_is_refused_and_a_moved_or_deleted_one_is_not():
 @pytest.mark.parametrize("name", ["model", "owner/model"])
 def test_a_dry_run_too_refuses_another_architecture(monkeypatch, name):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: "model")
+    Path("run", kept.FOLDER, kept.SOURCES).write_text('{"init_from": {"names": ["model"]}}')
     config = load_config(CONFIG, [f"training.init_from={name}"])
     edit_config("model", use_cache=False)
     assert completed(config)[0].model["moe_router_topk"] == 2
     edit_config("model", num_experts_per_tok=3)
-    with pytest.raises(SettingError, match="of another architecture"):
+    with pytest.raises(SettingError, match=OTHER):
         completed(config)
 
 
@@ -107,10 +108,23 @@ def switch_checkpoints():
     assert load("moved", 3, "moved") is None
 
 
-def test_the_same_holds_for_training_load():
+@pytest.mark.slow
+def test_training_load_is_held_to_its_checkpoint_and_keeps_that_runs_balancing_loss():
     here(switch_checkpoints)
-    # The loaded run keeps its balancing loss, and its export keeps the source's config.
     assert load_config("next/config.yaml").model["moe_aux_loss_coeff"] == 0.5
+
+
+def switch_the_load_of_a_released_run():
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("load: null", "load: gone/iter_0000001"))
+    assert start("run", "training.load=gone/iter_0000001") is None
+    shutil.copytree(checkpoint("run", 2), "gone/iter_0000002")
+    assert OTHER in start("run", "training.load=gone/iter_0000002")
+
+
+@pytest.mark.slow
+def test_a_released_run_is_held_to_the_load_in_its_config():
+    here(switch_the_load_of_a_released_run)
 
 
 def follow_a_live_run():
@@ -157,6 +171,8 @@ def resume_the_released_run():
     assert OTHER in start("run", "training.init_from=other")
     longer = "training.steps=5", "training.global_batch_size=4", "training.init_from=moved"
     assert ending_here("run", *longer, config=CONFIG) is None
+    sibling("third", of="moved")
+    assert OTHER in start("run", "training.init_from=third")
 
 
 def test_a_released_run_keeps_its_source_its_balancing_loss_and_its_decay():

@@ -1,6 +1,5 @@
 """`training.init_from`: finds the weights, and completes the config from what they say."""
 
-import contextlib
 import dataclasses
 import filecmp
 import os
@@ -11,7 +10,7 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import RunError, SettingError
 from moe_plugin.training import checkpoint
 from moe_plugin.training.checkpoint import folders, kept, storage
 from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE
@@ -136,20 +135,16 @@ def _refuse_another_architecture(config: Config, run: Path, files: Path | None) 
     if not ((name := config.training.init_from) and (began := kept.read(files, kept.DEFAULTS))):
         return
     names = kept.read(files, kept.SOURCES).get("init_from", {}).get("names", [])
-    if name in names and not os.path.exists(Path(name, "config.json").expanduser()):
+    is_new = names and name not in names
+    if not (is_new or os.path.exists(Path(name, "config.json").expanduser())):
         return
     try:
         origin = _find(name, config)
-    except (OSError, SettingError):  # The source need not be there any more.
+    except (OSError, RunError, SettingError):  # A resumed run does not depend on its source.
         return
-    # A later release may read other defaults from the same file.
-    with contextlib.suppress(OSError):
-        if (
-            files
-            and origin.files
-            and filecmp.cmp(files / "config.json", origin.files / "config.json")
-        ):
-            return
+    # The same file may give other defaults in a later release.
+    if files and origin.files and filecmp.cmpfiles(files, origin.files, ["config.json"], False)[0]:
+        return
     if origin.defaults and differences(origin.defaults, began):
         first = names[0] if names else "a model of another architecture"
         raise another_source(f"training.init_from={name}", run, first)

@@ -36,6 +36,7 @@ def completed(*overrides, source="in", config=CONFIG):
     return origin.completed(load_config(config, [f"training.init_from={source}", *overrides]))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_needs_no_source_and_goes_on_as_an_unbroken_one(tmp_path):
     publish("in")
     source, schedule = tmp_path / "in", "training.lr_decay_steps=3"
