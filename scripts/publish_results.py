@@ -68,6 +68,7 @@ def _benchmark(name: str, document: Document) -> str:
     counts = " with balanced / skewed counts" * (document["mode"] == "experts")
     versions = ", ".join(f"{key} {document[key]}" for key in _VERSIONS if document.get(key))
     setting = f"{document['dtype']}, {document['threads']} thread(s), {versions}"
+    setting += ", in the `per_expert` layout" * (document.get("layout") == "per_expert")
     table = _table(["Shape", *(f"`{contestant}`" for contestant in contestants)], rows)
     return f"{title}{counts} ([{name}]({name}); {setting}):\n\n{table}"
 

@@ -27,6 +27,7 @@ class Task:
     peers: list[str] | None = None
     config: Path | None = None
     fp8: str | None = None  # the recipe of the contestants whose names end in `FP8_SUFFIX`
+    layout: str = "stacked"  # of our contestants' parameters
 
 
 @dataclass

@@ -31,6 +31,7 @@ def run_benchmark(
         "mode": mode,
         "dtype": str(tasks[0].dtype).removeprefix("torch."),
         "fp8": tasks[0].fp8,
+        "layout": tasks[0].layout,
         "repeats": tasks[0].repeats,
         "shapes": {task.name: vars(task.shape) for task in tasks},
     }

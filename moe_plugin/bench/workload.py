@@ -26,9 +26,16 @@ class Workload:
     """All contestants read `weights`, and add to their fp32 `main_grad`."""
 
     def __init__(
-        self, shape: Shape, dtype: torch.dtype, device: torch.device, fp8: str | None = None
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        fp8: str | None = None,
+        layout: str = "stacked",
     ) -> None:
-        self.shape, self.dtype, self.device, self.fp8 = shape, dtype, device, fp8
+        """`fp8` and `layout` are for our contestants. The weights here are always stacked."""
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self.fp8, self.layout = fp8, layout
         self.problem = shape.problem(dtype, device)
         torch.manual_seed(0)
         self.layer = build_layer(shape, "torch", dtype, device)
@@ -74,10 +81,10 @@ def keep_main_grad(leaf: Tensor, main_grad: Tensor) -> Tensor:
 
 
 def build_layer(
-    shape: Shape, backend: str, dtype: torch.dtype, device: torch.device, fp8: str | None = None
+    shape: Shape, backend: str, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> GroupedMLP:
-    options = {name: value for name, value in vars(shape).items() if name != "rows"}
-    return GroupedMLP(**options, fp8=fp8, backend=backend, dtype=dtype, device=device)
+    options |= {name: value for name, value in vars(shape).items() if name != "rows"}
+    return GroupedMLP(**options, backend=backend, dtype=dtype, device=device)
 
 
 def checked_error(actual: Sequence[Tensor], reference: Sequence[Tensor], limit: float) -> float:

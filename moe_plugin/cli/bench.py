@@ -17,6 +17,7 @@ from moe_plugin.bench.run import MODES, call_in, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
 from moe_plugin.bench.worker import Worker
 from moe_plugin.errors import SettingError, require_positive_int
+from moe_plugin.layer.grouped_linear import LAYOUTS
 
 _PEERS_BY_MODE = {
     "experts": PEERS,
@@ -68,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fp8", choices=BLOCKWISE, help="also time our backends in FP8; default: the config's"
     )
+    parser.add_argument("--layout", choices=LAYOUTS, help="of our parameters; default: stacked")
     parser.add_argument("--repeats", type=int, default=10, help="samples for each figure")
     parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
     parser.add_argument("--chart", type=Path, help="also draw them in this .png, .svg or .pdf")
@@ -120,8 +122,9 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
     backends, peers = (
         names and [*dict.fromkeys(names)] for names in (options.backend, options.peer)
     )
+    layout = options.layout or "stacked"
     return [
-        Task(name, shape, dtype, options.repeats, backends, peers, options.config, fp8)
+        Task(name, shape, dtype, options.repeats, backends, peers, options.config, fp8, layout)
         for name, shape in shapes.items()
     ]
 
@@ -139,6 +142,11 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingError(
             "--mode step takes its model and its dtype from a training YAML; pass --config "
             "configs/tiny.yaml or your own, and no --dtype."
+        )
+    if options.layout and (options.mode == "step" or options.tune is not None):
+        raise SettingError(
+            "--layout does not apply to --tune, whose tiles serve both layouts, or to --mode step, "
+            "which follows its --config; leave it out."
         )
     if options.tune is not None:
         if not 0 < options.tune < math.inf:

@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 
 def race(task: Task) -> list[Result]:
     gpu = idle_gpu()
-    work = _workload(task.shape, 256, task.dtype)  # one whole tile wide
+    work = _workload(task.shape, 256, task.dtype, task.layout)  # one whole tile wide
     runnable = [n for n in contestants.runnable_backends(work.problem) if n in gpu.backends]
     backends = task.backends or runnable
     if not backends or not set(backends) <= set(runnable):
@@ -72,9 +72,9 @@ def _sample(ballast: torch.Tensor, experts: Experts, work: Workload, mark: Mark)
     mark("warm")
 
 
-def _workload(shape: Shape, width: int, dtype: torch.dtype) -> Workload:
+def _workload(shape: Shape, width: int, dtype: torch.dtype, layout: str = "stacked") -> Workload:
     sizes = {"hidden_size": width, "ffn_hidden_size": width, "rows": 2 * shape.num_experts}
-    return Workload(dataclasses.replace(shape, **sizes), dtype, _CPU)  # type: ignore[arg-type]
+    return Workload(dataclasses.replace(shape, **sizes), dtype, _CPU, layout=layout)  # type: ignore[arg-type]
 
 
 def _count(result: Result, gpu: IdleGpu, experts: Experts, work: Workload) -> None:

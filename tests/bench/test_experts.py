@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.interface import ACTIVATIONS, Activation
@@ -59,6 +60,16 @@ def test_the_peers_agree_on_every_activation(activation):
         Shape(16, 8, 3, 40, activation, bias=True), ["loop", "dense"], dtype=torch.float32
     )
     assert [result.failure for result in results.values()] == [None] * 5
+
+
+@pytest.mark.parametrize(("layout", "parameters"), [("stacked", 4), ("per_expert", 4 * 3)])
+def test_our_contestants_have_the_layout_asked_for(layout, parameters):
+    task = Task("s", Shape(16, 8, 3, 40, bias=True), torch.float32, 1, ["torch"], [], layout=layout)
+    seen = set()
+    with register_module_forward_hook(lambda layer, *_: seen.add(len([*layer.parameters()]))):
+        results = experts.race(task)
+    assert [(r.failure, r.relative_error < 1e-5) for r in results] == [(None, True)] * 2
+    assert max(seen) == parameters
 
 
 def test_by_default_every_backend_that_can_run_takes_part():
@@ -208,6 +219,7 @@ def test_the_chart_names_everyone_who_was_timed(tmp_path):
         ("--repeats 0", "--repeats=0 is not valid"),
         ("--mode layer --peer dense", "--mode layer has no --peer dense; use sequential"),
         ("--mode step", "pass --config"),
+        ("--tune 5 --layout per_expert", "--layout does not apply to --tune"),
         ("--tune nan --output tiles.json", "--tune nan is not valid"),
         ("--tune 5", "pass --output tiles.json"),
         ("--chart chart.txt", "name a .png"),

@@ -49,10 +49,14 @@ def build_experts(name: str, work: Workload) -> Experts:
     if name in stock.STOCK:
         return stock.stock_experts(name, work)
     engine = _undirected(work) if name == _UNDIRECTED else engine_of(name, work)
-    layer = build_layer(
-        work.shape, engine.name, work.dtype, torch.device("meta"), engine.problem.fp8
-    )
-    layer.linear_fc1, layer.linear_fc2 = work.layer.linear_fc1, work.layer.linear_fc2
+    options = {"fp8": engine.problem.fp8, "layout": work.layout}
+    layer = build_layer(work.shape, engine.name, work.dtype, torch.device("meta"), **options)
+    for parameter_name, _ in [*layer.named_parameters()]:
+        stacked, index = stock.stacked_place(parameter_name)
+        parameter = torch.nn.Parameter(work.parameters[stacked].data[index])
+        parameter.main_grad = work.main_grads[stacked][index]  # type: ignore[attr-defined]
+        linear, _, kind = parameter_name.partition(".")
+        setattr(layer.get_submodule(linear), kind, parameter)
     layer.cache_fp8_weights()
     if name == _UNDIRECTED:
         vars(layer)["_engine_for"] = lambda _: engine

@@ -30,7 +30,7 @@ _BARE = (*CEILINGS, deepgemm.NAME)  # GEMMs with no autograd around them
 
 
 def race(task: Task) -> list[Result]:
-    work = Workload(task.shape, task.dtype, current_device(), task.fp8)
+    work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
     built: dict[str, Experts] = {}
     entries = []
     for counts, names in _heats(task, work):
@@ -50,7 +50,7 @@ def race(task: Task) -> list[Result]:
 
 def count_launches(task: Task, results: list[Result]) -> list[Result]:
     """Fill in the launches of a step, for each contestant's first row."""
-    work = Workload(task.shape, task.dtype, current_device(), task.fp8)
+    work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
     # Not as turns: all of these have run, so a crash here is the profiler's, and would recur.
     for result in results:
         if result.failure is None and result.counts != work.skewed.name:

@@ -24,7 +24,7 @@ from moe_plugin.errors import SettingError
 
 
 def race(task: Task) -> list[Result]:
-    work = Workload(task.shape, task.dtype, current_device(), task.fp8)
+    work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
     if task.shape.rows % (top_k := stock.top_k(work)):
         raise SettingError(
             f"--mode layer routes each token of {task.name} to {top_k} experts, but it has "
