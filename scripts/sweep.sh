@@ -57,6 +57,8 @@ for part in "$@"; do
       # The newer hub beneath registers a pytest plugin that the old one lacks.
       PYTHON=$current PYTHONPATH=$old test_quietly -p no:huggingface_hub tests/cli/test_prepare.py ||
         failed+=(transformers)
+      PYTHON=$current MOE_PLUGIN_TEST_TRANSFORMERS_4=$old test_quietly -m '' \
+        tests/training/weights/test_export_files.py -k transformers_4 || failed+=(transformers)
       ;;
   esac
 done
