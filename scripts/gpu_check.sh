@@ -1,30 +1,49 @@
 #!/usr/bin/env bash
-# Tests and benchmarks the plugin on a GPU, in under 8 minutes and with no network.
+# Tests and benchmarks the plugin on a GPU, with no network.
 set -uo pipefail
+
+# Each part, with its time limit in seconds. The limits of one group add up to at most
+# GROUP_SECONDS, so that a group fits in a job of ten minutes and no part can starve another.
+GROUP_SECONDS=540
+GROUP_NAMES=(core tests sanitizer benchmarks rivals)
+declare -A PARTS_OF=(
+  [core]='test-routed:60 bench-layer:80 test-fp8:90 self-check:70 train:150 test-cuda:90'
+  [tests]='test-inductor:140 test-megatron-graphs:120 test-outside:70 test-triton:120 test-te:50
+    test-torch:40'
+  [sanitizer]='sanitize-cuda:180 sanitize-moves:240'
+  [benchmarks]='bench-per-expert:80 bench-cuda:120 bench-fp8:100 bench-fp8-layer:60
+    bench-gather:60 bench-launches:40 bench-triton:50 bench-torch:30'
+  # These compile or autotune for minutes, so they never share a time limit with our own figures.
+  [rivals]='bench-liger:260 bench-sonicmoe:160 bench-deepgemm:120'
+)
+declare -A LIMITS
+for group in "${GROUP_NAMES[@]}"; do
+  names=()
+  for entry in ${PARTS_OF[$group]}; do
+    names+=("${entry%:*}")
+    LIMITS[${entry%:*}]=${entry#*:}
+  done
+  PARTS_OF[$group]=${names[*]}
+  PARTS_OF[all]+=" ${names[*]}"
+done
 
 usage() {
   cat >&2 <<EOF
-usage: scripts/gpu_check.sh [--out FOLDER] [--time-limit SECONDS] [--rehearse] [PART ...]
-  PART          any of: ${ALL_PARTS[*]} (default: all)
+usage: scripts/gpu_check.sh [--out FOLDER] [--time-limit SECONDS] [--rehearse] [GROUP | PART ...]
   --out         where logs and results go (default: gpu-check)
   --time-limit  for each part, in place of its own
   --rehearse    run a sliver of each part on the CPU, to check this script
+The default group is core, and 'all' is every group. Each takes at most $GROUP_SECONDS seconds:
 EOF
+  for group in "${GROUP_NAMES[@]}"; do printf '  %-12s  %s\n' "$group" "${PARTS_OF[$group]}" >&2; done
   exit 2
 }
 
-# The most telling first. A part ends at its own limit, or when the seconds for them all are spent.
-ALL_SECONDS=470
-ALL_PARTS=(test-routed bench-layer {test,bench}-fp8 bench-fp8-layer self-check train bench-gather)
-ALL_PARTS+=(test-outside bench-launches {bench,test}-cuda {test,bench}-triton sanitize-cuda test-te)
-ALL_PARTS+=({test,bench}-torch)
-declare -A LIMITS=(
-  [bench-layer]=80 [test-fp8]=90 [bench-fp8]=90 [self-check]=60 [train]=90 [bench-launches]=30
-  [test-routed]=60 [bench-gather]=40 [bench-cuda]=100 [test-cuda]=70 [test-triton]=100 [bench-triton]=50
-  [sanitize-cuda]=80 [test-te]=35 [bench-fp8-layer]=40 [test-outside]=50 [test-torch]=25 [bench-torch]=20
-)
-LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_real_sizes}.py tests/layer/test_graphs.py)
-SANITIZED='ragged_edges and per_expert or test_counts or cannot_check or test_main_grad and add'
+LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_{real_sizes,bad_counts}}.py)
+LAYER_TESTS+=(tests/layer/test_graphs.py)
+SANITIZED='ragged_edges and per_expert or test_counts or test_main_grad and add'
+MOVES='(routed_edges or routed_step and per_expert) and (cuda_sm90 or triton_pointers and copied)'
+LAYER_SHAPES='fine-grained qwen3-30b-ep16'
 
 out=gpu-check limit='' rehearse='' parts=()
 while [[ $# -gt 0 ]]; do
@@ -32,11 +51,14 @@ while [[ $# -gt 0 ]]; do
     --out) [[ -n ${2:-} ]] || usage; out=$2; shift ;;
     --time-limit) [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || usage; limit=$2; shift ;;
     --rehearse) rehearse=1 ;;
-    *) [[ -n $1 && -n ${LIMITS[$1]:-} ]] || { echo "unknown part: $1" >&2; usage; }; parts+=("$1") ;;
+    *) [[ -n $1 && -n ${LIMITS[$1]:-}${PARTS_OF[$1]:-} ]] || { echo "unknown part: $1" >&2; usage; }
+      read -ra names <<<"${PARTS_OF[$1]:-$1}"
+      parts+=("${names[@]}") ;;
   esac
   shift
 done
-[[ ${#parts[@]} -gt 0 ]] || parts=("${ALL_PARTS[@]}")
+by_default=$((${#parts[@]} == 0))
+((!by_default)) || read -ra parts <<<"${PARTS_OF[core]}"
 mkdir -p "$out" && out=$(cd "$out" && pwd) || exit 2
 
 # Naming an interpreter keeps environment.sh from installing anything.
@@ -66,12 +88,21 @@ print(*(not torch.version.hip and gpu.major in majors for majors in ((8, 9), (9,
   sanitizer+=(--report-api-errors no) # cuda-bindings probes for functions that a driver may lack
 fi
 
+has_module() { "$PYTHON" -c "import importlib.util as u; assert u.find_spec('$1')" &>/dev/null; }
+
 why_skipped() {
   local gate='from tests.support.te_layers import reasons_against as r; print(*r()[:1], end="")'
-  [[ $1 != test-te ]] || "$PYTHON" -c "$gate" 2>/dev/null
-  [[ $rehearse || $1 != bench-fp8* || $fp8_runs == True ]] || echo "triton has no FP8 kernels for this GPU"
-  [[ $rehearse || $1 != *-cuda ]] && return
-  [[ $cuda_runs == True ]] || { echo "the cuda backend has no kernels for this GPU"; return; }
+  case $1 in
+    test-te) "$PYTHON" -c "$gate" 2>/dev/null ;;
+    bench-liger) has_module liger_kernel || echo "liger_kernel is not installed" ;;
+    bench-sonicmoe) has_module sonicmoe || echo "sonicmoe is not installed" ;;
+    bench-deepgemm) has_module deep_gemm || echo "deep_gemm is not installed" ;;
+  esac
+  [[ ! $rehearse ]] || return 0
+  case $1 in
+    bench-fp8* | bench-deepgemm) [[ $fp8_runs == True ]] || echo "triton has no FP8 kernels for this GPU" ;;
+    *-cuda) [[ $cuda_runs == True ]] || { echo "the cuda backend has no kernels for this GPU"; return; } ;;
+  esac
   [[ $1 != sanitize-* ]] || command -v compute-sanitizer >/dev/null || echo "no compute-sanitizer"
 }
 
@@ -83,7 +114,7 @@ pytest_of() { # which tests, and their files
 bench_of() { # the part, its shapes, and further options
   local sizes=(--repeats 5 --shape)
   read -ra shapes <<<"$2"
-  [[ ! $rehearse ]] || sizes=(--repeats 1 --shape) shapes=(tiny)
+  [[ ! $rehearse ]] || sizes=(--repeats 1 --shape) shapes=(64x32x4x256)
   command=(moe_plugin bench "${sizes[@]}" "${shapes[@]}" "${@:3}" --output "$out/$1.json")
 }
 
@@ -92,13 +123,19 @@ run_part() {
   # The emulator lives in the tests, so on a CPU the benchmark has only a stubbed driver for cuda.
   local ceilings=(--peer gemms dense grouped_mm sequential) stubbed=()
   [[ $rehearse ]] && ceilings=(--peer loop) stubbed=(--mode host)
+  local peers=(sequential transformers)
+  [[ $1 != bench-layer ]] || ! has_module transformer_engine || peers+=(te_grouped te_op_fuser)
   case $1 in
-    bench-layer) bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto ;;
+    bench-layer) bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer "${peers[@]}" ;;
+    bench-per-expert) bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer \
+      --layout per_expert ;;
     bench-gather) wrapper=(env MOE_PLUGIN_FUSED_GATHER=1)
-      bench_of "$1" 'fine-grained qwen3-30b-ep16' --mode layer --backend auto --peer ;;
-    test-routed) pytest_of "test${sliver:+_an_index} and not compiler" tests/backends/test_routing.py ;;
+      bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer ;;
+    bench-liger | bench-sonicmoe) bench_of "$1" fine-grained --mode layer --backend auto --peer "$name" ;;
+    bench-deepgemm) bench_of "$1" deepseek-v3 --fp8 blockwise --backend auto --peer deepgemm ;;
+    test-routed) pytest_of "test${sliver:+_routed_edges and torch} and not compiler" tests/backends/test_routing.py ;;
     bench-fp8) bench_of "$1" "deepseek-v3 qwen3-30b $(echo 2048x768x16x{4096,32768})" \
-      --fp8 blockwise --backend auto --peer deepgemm ;;
+      --fp8 blockwise --backend auto --peer ;;
     bench-fp8-layer) bench_of "$1" deepseek-v3 --mode layer --fp8 blockwise --backend auto --peer ;;
     test-outside) pytest_of "${sliver:+torch and }under_the_compiler or on_the_gpus" \
       tests/{backends/test_routing,test_transformers}.py ;;
@@ -110,17 +147,21 @@ run_part() {
     self-check) pytest_of "this_gpu_passes${sliver:+ or a_pass_is_cached}" \
       tests/backends/gpu/test_self_check.py ;;
     train) pytest_of "test$sliver" tests/training/test_on_device.py ;;
+    test-inductor) pytest_of "inductors_graphs${sliver:+ or graphs_pool}" \
+      tests/backends/gpu/test_capture.py ;;
+    test-megatron-graphs) pytest_of test tests/backends/gpu/test_megatron_graphs.py ;;
     test-te) pytest_of test tests/backends/te/test_{conformance,layer,fp8}.py ;;
     test-fp8) pytest_of "${sliver:+other_dtypes and }not transformer_engine" tests/backends/fp8 ;;
     # "torch" is in nearly every test's dtype.
     test-torch) pytest_of "not triton and not cuda$sliver" "${LAYER_TESTS[@]}" ;;
     test-*) pytest_of "$name$sliver" "${LAYER_TESTS[@]}" ;;
-    sanitize-*) wrapper=("${sanitizer[@]}")
+    sanitize-cuda) wrapper=("${sanitizer[@]}")
       workers=0 pytest_of "cuda${sliver:- and ($SANITIZED)}" "${LAYER_TESTS[0]}" ;;
+    # The gather and the combine, as kernels of their own and with the gather inside the GEMMs.
+    sanitize-moves) wrapper=("${sanitizer[@]}")
+      workers=0 pytest_of "$MOVES${sliver:+ and one and slot}" tests/backends/test_routing.py ;;
   esac
-  local left=$((ALL_SECONDS - SECONDS))
-  local seconds=${limit:-$((LIMITS[$1] < left ? LIMITS[$1] : left))}
-  ((seconds > 0)) || { echo "no time was left; run this part alone"; return 124; }
+  local seconds=${limit:-${LIMITS[$1]}}
   timeout --kill-after 2 "$seconds" "${wrapper[@]}" "$PYTHON" -u -m "${command[@]}"
 }
 
@@ -138,7 +179,7 @@ for part in "${parts[@]}"; do
   started=$SECONDS
   rm -f "$out/$part".{json,log}
   if reason=$(why_skipped "$part") && [[ $reason ]]; then
-    printf '%-13s skipped: %s\n' "$part" "$reason" | tee -a "$out/summary.txt"
+    printf '%-20s skipped: %s\n' "$part" "$reason" | tee -a "$out/summary.txt"
     continue
   fi
   run_part "$part" >"$out/$part.log" 2>&1 </dev/null
@@ -149,9 +190,10 @@ for part in "${parts[@]}"; do
   esac
   lines=25
   [[ $part == bench-* ]] || { lines=1; write_json "$part" "$verdict" $((SECONDS - started)); }
-  printf '%-13s %s in %d s\n' "$part" "$verdict" $((SECONDS - started)) | tee -a "$out/summary.txt"
+  printf '%-20s %s in %d s\n' "$part" "$verdict" $((SECONDS - started)) | tee -a "$out/summary.txt"
   tail -n $lines "$out/$part.log" | sed 's/^/    /' | tee -a "$out/summary.txt"
   (cd "$out" && tar -czf all.tar.gz --exclude all.tar.gz -- *) # one file to carry home
 done
 echo "Logs and results are in $out. To publish: cp $out/*.json docs/results/ && scripts/publish_results.py"
+((!by_default)) || echo "That was the group core. The others are: ${GROUP_NAMES[*]:1}"
 exit $failed

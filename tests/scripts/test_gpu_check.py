@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import time
 
 import pytest
 
@@ -52,14 +51,15 @@ def test_a_part_leaves_json_and_one_archive_holds_everything(tmp_path):
 
 @pytest.mark.exhaustive
 def test_rehearsal(tmp_path):
-    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300")
+    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "all")
     assert done.returncode == 0, done.stdout
     assert done.stdout.startswith("GPU: none (a rehearsal on the CPU)")
-    assert list(verdicts(tmp_path).values()) == ["passed"] * 17
+    assert list(verdicts(tmp_path).values()) == ["passed"] * 21
     assert re.search("test-te +skipped: .*(not installed|needs a GPU)", done.stdout)
     assert "auto-fp8" in (tmp_path / "results" / "bench-fp8.json").read_text()
     assert "triton_dispatch" in (tmp_path / "results" / "bench-launches.json").read_text()
     assert '"mode": "layer"' in (tmp_path / "results" / "bench-layer.json").read_text()
+    assert '"layout": "per_expert"' in (tmp_path / "results" / "bench-per-expert.json").read_text()
     assert " 4 passed" in (tmp_path / "results" / "test-fp8.log").read_text()
     for backend, variants in (("cuda", 2), ("triton", 2), ("torch", 1)):
         report = json.loads((tmp_path / "results" / f"bench-{backend}.json").read_text())
@@ -85,7 +85,7 @@ def test_a_part_that_cannot_run_says_why(tmp_path, monkeypatch, gpu, reason):
     ]
     monkeypatch.setenv("PATH", os.pathsep.join(folders))
     done = gpu_check(tmp_path, "sanitize-cuda", python=fake_python(tmp_path, f"echo {gpu}"))
-    assert re.search(f"sanitize-cuda skipped: .*{reason}", done.stdout)
+    assert re.search(f"sanitize-cuda +skipped: .*{reason}", done.stdout)
 
 
 def test_te_runs_its_own_tests_where_its_gate_passes(tmp_path):
@@ -105,14 +105,35 @@ def test_the_sanitizer_fails_its_part(tmp_path, monkeypatch):
     assert re.search("--error-exitcode 1 .* pytest .* -k cuda and", done.stdout)
 
 
-def test_all_parts_together_end_within_eight_minutes(tmp_path, monkeypatch):
-    monkeypatch.setenv("SECONDS", str(8 * 60 - 13))  # bash's clock starts from this
-    python = fake_python(tmp_path, 'case "$*" in *pytest*) sleep 60 ;; esac; echo True True H100')
-    started = time.monotonic()
-    done = gpu_check(tmp_path, "test-triton", "test-torch", python=python)
-    assert time.monotonic() - started < 13
-    assert verdicts(tmp_path) == {"test-triton": "TIMED OUT", "test-torch": "TIMED OUT"}
-    assert "no time was left" in done.stdout
+def calls_of(folder, monkeypatch, *arguments):
+    """Each part's time limit and command, on a machine that has every optional package."""
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    executable(folder / "timeout", 'shift 2; echo "$@"')
+    executable(folder / "compute-sanitizer", "true")
+    python = fake_python(
+        folder, 'case "$*" in *reasons_against*) ;; *) echo True True H100 ;; esac'
+    )
+    done = gpu_check(folder, *arguments, python=python)
+    assert done.returncode == 0
+    assert "skipped" not in done.stdout
+    logs = {part: (folder / "results" / f"{part}.log").read_text() for part in verdicts(folder)}
+    return {part: (int(log.split()[0]), log) for part, log in logs.items()}
+
+
+def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own(tmp_path, monkeypatch):
+    groups = [(), ("tests",), ("sanitizer",), ("benchmarks",), ("rivals",)]
+    *_, rivals = calls = [calls_of(tmp_path, monkeypatch, *group) for group in groups]
+    assert all(0 < sum(seconds for seconds, _ in group.values()) <= 540 for group in calls)
+    everything = calls_of(tmp_path, monkeypatch, "all")
+    assert [*everything] == [part for group in calls for part in group]
+
+    for part, (_, command) in everything.items():
+        assert part.startswith("bench") == ("--peer" in command)  # or all installed would race
+        assert bool(re.search("liger|sonicmoe|deepgemm", command)) == (part in rivals)
+        for file in re.findall(r"\btests/\S+", command):
+            assert (ROOT / file).exists(), f"{part}: {file}"
+    assert "--layout per_expert" in everything["bench-per-expert"][1]
+    assert re.search("compute-sanitizer .*test_routing.py", everything["sanitize-moves"][1])
 
 
 def test_without_a_gpu_nothing_passes(tmp_path):
