@@ -11,7 +11,6 @@ from moe_plugin.megatron.settings import ACTIVATION_FUNCS
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import has_experts
 from moe_plugin.training.config.megatron_config import MegatronConfig
-from moe_plugin.training.config.sections import ExpertsSection, TrainingSection
 from moe_plugin.training.data.corpus import Corpus
 from moe_plugin.training.fixes import changes
 
@@ -114,18 +113,13 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
                 "This run's mathematics changes here. Up to %s, %s.", folder.name, change
             )
     if before := saved.get("written"):
-        before = _defaults(now["written"]) | before  # for keys that its release lacked
-        unset = dict.fromkeys(before | now["written"], "unset")
+        # Megatron's sections list only the keys that were set. Ours list all that a release had.
+        keys = (key for key in before | now["written"] if key.startswith(("model.", "optimizer.")))
+        unset = dict.fromkeys(keys, "unset")
         changed = _changes(unset | before, unset | now["written"]) | mathematics | order
         changed.pop("training.load", None)
         if changed:
             logger.info("changed since that checkpoint:%s", _listed(changed))
-
-
-def _defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    sections = {"experts": ExpertsSection(), "training": TrainingSection(0, "")}
-    values = {f"{name}.{k}": v for name, each in sections.items() for k, v in vars(each).items()}
-    return {key: value for key, value in values.items() if key in keys}
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
