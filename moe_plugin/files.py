@@ -47,7 +47,7 @@ def sync(*paths: Path) -> None:
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync.
                 raise
         finally:
             os.close(descriptor)

@@ -83,7 +83,7 @@ class Run:
             first = self.progress.step
             with Reporter(self.folder, self.progress.step, self.training.steps) as reporter:
                 self._train(reporter, stop)
-            if self.saved is None:  # there was no step to take
+            if self.saved is None:  # There was no step to take.
                 self._save()
         if ranks.is_first_rank():
             step = self.progress.step
@@ -213,7 +213,7 @@ class Run:
         ranks.raise_any(self.bad_data)
 
     def _step(self, stop: Stop) -> tuple[Metrics, bool]:
-        """The metrics, and whether any rank must stop here. One all-reduce settles both."""
+        """Return the metrics, and whether any rank must stop. One all-reduce serves for both."""
         started, step = time.perf_counter(), self.progress.step + 1
         ranks.seed_step(self.training.seed, step)
         self.scheduler.step(1)
@@ -238,7 +238,7 @@ class Run:
         return metrics | auxiliary_losses(auxiliary) | expert_load(rows), bool(must_stop)
 
     def _read_ahead(self) -> None:
-        """A step early, so that all ranks hear of a bad token in time to save their work."""
+        """Read a step early, so that all ranks hear of a bad token in time to save their work."""
         if self.progress.step < self.training.steps:
             try:
                 self.batches = self.samples.micro_batches(

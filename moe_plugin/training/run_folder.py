@@ -32,7 +32,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def write_config(folder: Path, config: Config) -> Path:
-    """As config.yaml, unless that is a file of the user's own."""
+    """Write config.yaml, or config.resolved.yaml if the user has a file of that name there."""
     path = folder / "config.yaml"
     if os.path.lexists(path) and not was_written_by_a_run(path):
         path = folder / "config.resolved.yaml"
@@ -42,7 +42,7 @@ def write_config(folder: Path, config: Config) -> Path:
 
 
 def check_fresh_start(folder: Path, training: TrainingSection) -> None:
-    """For a folder with no checkpoint in sight. Refuses if there should be one."""
+    """No checkpoint was found. Refuse to start at step 0 if there are signs of one."""
     if stray := next(folder.glob("iter_*"), None):
         raise SettingError(
             f"training.output_dir={folder} holds {stray.name}, but a run keeps its checkpoints in "

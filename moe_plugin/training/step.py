@@ -25,7 +25,7 @@ _ROUTER_NOISE = "moe_input_jitter_eps", "moe_router_force_load_balancing", "moe_
 
 
 class StepResult(NamedTuple):
-    loss: float  # the mean cross-entropy of a token, without the router's auxiliary losses
+    loss: float  # The mean cross-entropy of a token, without the router's auxiliary losses.
     grad_norm: float | None
 
 
@@ -35,7 +35,7 @@ def connect_schedule(
     """Give the schedules the callbacks that they take from the config."""
     if len(model) > 1 and not torch.cuda.is_available():
         _refuse_batched_sends(config)
-    for chunk in model if not config.fp8 else ():  # with it, the schedules do this themselves
+    for chunk in model if not config.fp8 else ():  # With FP8, the schedules do this themselves.
         experts = [module for module in chunk.modules() if isinstance(module, FusedExperts)]
         chunk.set_is_first_microbatch = functools.partial(_begin_step, experts)
     config.grad_scale_func = optimizer.scale_loss
@@ -51,7 +51,7 @@ def _begin_step(experts: list[FusedExperts]) -> None:
 
 
 def _refuse_batched_sends(config: TransformerConfig) -> None:
-    """In an interleaved pipeline, gloo mixes them up or hangs."""
+    """In an interleaved pipeline, gloo mixes up batched sends, or hangs."""
     mixed_up = config.batch_p2p_comm and not megatron_at_least("0.21")
     if config.variable_seq_lengths or mixed_up:
         key = "batch_p2p_comm" if mixed_up else "variable_seq_lengths"
@@ -68,7 +68,7 @@ def train_step(
 def update(
     model: list[DistributedDataParallel], optimizer: MegatronOptimizer, batches: list[Batch]
 ) -> tuple[Tensor, float | None]:
-    """A step that leaves this rank's loss totals for the caller to sum, with whatever else it has.
+    """Take a step. Return this rank's loss totals, for the caller to sum, and the gradient norm.
 
     Under fp16, the optimizer skips a step that overflows, and there is no gradient norm.
     """
@@ -144,16 +144,16 @@ def _run_schedule(
 def _forward(
     batches: Iterator[Batch], model: Any, return_schedule_plan: bool = False
 ) -> tuple[Any, Callable]:
-    """The losses or, for the combined 1F1B schedule, a plan that it runs to get them."""
+    """Return the losses or, for the combined 1F1B schedule, a plan that computes them."""
     batch = next(batches)
-    # With no bounds of documents in the mask's place, attention is causal.
+    # The documents' bounds go in place of the mask. Without them, attention is plainly causal.
     run = model.build_schedule_plan if return_schedule_plan else model
     output = run(
         batch["tokens"], batch["position_ids"], batch.get("bounds"), labels=batch["labels"]
     )
     stage = get_attr_wrapped_model(model, "post_process", return_model_obj=True)
     if not (stage.post_process or return_schedule_plan):
-        output = output.to(stage.config.pipeline_dtype)  # which autocast may have left
+        output = output.to(stage.config.pipeline_dtype)  # Autocast may have changed the dtype.
     return output, functools.partial(_loss, batch["loss_mask"])
 
 

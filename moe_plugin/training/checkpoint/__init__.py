@@ -29,7 +29,7 @@ from moe_plugin.training.checkpoint import checksums, folders, kept, storage
 from moe_plugin.training.checkpoint.compatibility import Record
 
 FORMAT_VERSION = 1
-# Optimizer state shaped like the model: it does not depend on the order of the parameters.
+# Optimizer state is saved in the model's shapes, so it does not depend on the parameters' order.
 _METADATA = {
     "distrib_optim_sharding_type": "fully_reshardable",
     "chained_optim_avoid_prefix": True,
@@ -71,7 +71,7 @@ def save(
     state = _sharded_state(model, optimizer if has_state else None, is_loading=False)
     state |= {
         "iteration": progress.step,
-        "checkpoint_version": 3.0,  # Megatron-LM's, for the layout of attention weights
+        "checkpoint_version": 3.0,  # Megatron-LM reads the layout of attention weights from this.
         "moe_plugin": {
             "format_version": FORMAT_VERSION,
             "samples": progress.samples,
@@ -153,7 +153,7 @@ def load(
     _load_weights(folder, model, _sharded_state(model, None, is_loading=True))
     optimizer.reload_model_params()
     if with_state and header.progress.step and header.loss_scalers:
-        for scaler in loss_scalers(optimizer):  # an overflow in one is an overflow in all
+        for scaler in loss_scalers(optimizer):  # They all have the same scale.
             scaler.load_state_dict(header.loss_scalers[0])
 
 
@@ -218,7 +218,7 @@ def _sharded_state(
 
 
 def _describe(optimizer: MegatronOptimizer) -> str:
-    """What decides how the state is laid out. Checkpoints hold this text: it must not change."""
+    """Names what decides the state's layout. Checkpoints hold this text, so it cannot change."""
     members = member_optimizers(optimizer)
     config = members[0].config
     return (

@@ -36,7 +36,10 @@ def seal(folder: Path) -> None:
 
 
 def find_damage(folder: Path, each: Callable) -> str | None:
-    """What is wrong, if anything. `each` is a `map`. Checkpoints with no list pass."""
+    """Say what is wrong, if anything. A checkpoint with no list passes.
+
+    `each` maps the check over the list's lines, and may share them out among the ranks.
+    """
 
     def check(line: str) -> str | None:
         if not (entry := _LINE.fullmatch(line)):

@@ -16,10 +16,10 @@ from moe_plugin.training.fixes import changes
 
 logger = logging.getLogger(__name__)
 
-# For each kind of setting, the values by key. Checkpoints hold these names: they must not change.
+# The values by key, for each kind of setting. Checkpoints hold these names, so they cannot change.
 Record = dict[str, dict[str, Any]]
 
-# Fields of `model` that decide which weights there are. Some exist only in later Megatrons.
+# These fields of `model` decide which weights there are. Some exist only in later Megatrons.
 _SHAPES = """
     vocab_size share_embeddings_and_output_weights num_layers hidden_size ffn_hidden_size
     normalization add_bias_linear gated_linear_unit
@@ -30,8 +30,8 @@ _SHAPES = """
     moe_shared_expert_intermediate_size moe_shared_expert_gate moe_router_enable_expert_bias
     moe_use_norm_before_up_proj hetereogenous_dist_checkpoint
 """
-# Those that change what the same weights compute. Megatron would load across these silently.
-_MATHEMATICS = """
+# These change what the same weights compute. Megatron would load across them silently.
+_NUMERICS = """
     activation_func activation_func_clamp_value glu_linear_offset
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
     layernorm_epsilon layernorm_zero_centered_gamma
@@ -44,29 +44,29 @@ _MATHEMATICS = """
     moe_router_num_groups moe_router_group_topk moe_apply_probs_on_input
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
 """
-ARCHITECTURE = (*_SHAPES.split(), *_MATHEMATICS.split())
-# Checkpoints from before these could be set do not hold them.
+ARCHITECTURE = (*_SHAPES.split(), *_NUMERICS.split())
+# Checkpoints from before these keys existed do not hold them, and had these values.
 _ONCE_FIXED = {"model.multi_latent_attention": False, "data.mask_documents": False}
 # These are meant to differ from one start to the next.
-_UNREMARKABLE = ("steps", "output_dir", "load_optimizer")
+_NOT_RECORDED = ("steps", "output_dir", "load_optimizer")
 
 
 def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size: int) -> Record:
-    """The model as Megatron resolved it, so that spelling out a default changes nothing."""
+    """Records the model as Megatron resolved it, so that spelling out a default is no change."""
     model = vars(megatron.transformer) | asdict(megatron.gpt)
     activations = {function: name for name, function in ACTIVATION_FUNCS.items()}
     model["activation_func"] = activations[model["activation_func"]]
     if config.experts.backend != "megatron" and "moe_mlp_glu_interleave_size" in model:
-        model["moe_mlp_glu_interleave_size"] = None  # ours are saved with all gate rows first
-    if model["moe_layer_freq"] != 1:  # 1 has checkpoint keys of its own, unlike a list of ones
+        model["moe_mlp_glu_interleave_size"] = None  # Our experts always save gate rows first.
+    if model["moe_layer_freq"] != 1:  # 1 gives other checkpoint keys than a list of ones does.
         model["moe_layer_freq"] = [int(layer) for layer in has_experts(megatron.transformer)]
-    shapes, mathematics = (
+    shapes, numerics = (
         {f"model.{name}": model[name] for name in names.split() if name in model}
-        for names in (_SHAPES, _MATHEMATICS)
+        for names in (_SHAPES, _NUMERICS)
     )
     if megatron.gpt.position_embedding_type == "learned_absolute":
         shapes["data.sequence_length"] = config.data.sequence_length
-    mathematics["data.mask_documents"] = config.data.mask_documents
+    numerics["data.mask_documents"] = config.data.mask_documents
     order = {
         "training.seed": config.training.seed,
         "data.sequence_length": config.data.sequence_length,
@@ -77,28 +77,31 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
         f"{section}.{key}": value
         for section in ("experts", "model", "optimizer", "training")
         for key, value in asdict(config)[section].items()
-        if key not in _UNREMARKABLE
+        if key not in _NOT_RECORDED
     } | {"training.global_batch_size": batch_size}
-    kinds = {"shapes": shapes, "mathematics": mathematics, "order": order, "written": written}
+    kinds = {"shapes": shapes, "mathematics": numerics, "order": order, "written": written}
     kinds["repairs"] = changes(megatron.transformer, megatron.per_token_loss)
     return json.loads(json.dumps(kinds, default=str))
 
 
 def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool) -> None:
-    """Refuse what would spoil the run, and log the rest. `own`: the checkpoint is this run's."""
-    shapes, mathematics, order = (
+    """Refuse changes that would spoil the run, and log the rest.
+
+    `own` says that the checkpoint is this run's, and `with_state` that its optimizer is loaded.
+    """
+    shapes, numerics, order = (
         _changes(_ONCE_FIXED | saved.get(kind, {}), now[kind])
         for kind in ("shapes", "mathematics", "order")
     )
     branch = f"in a new training.output_dir, with training.load={folder}"
     if shapes:
         raise SettingError(
-            f"{folder} holds another model:{_listed(shapes | mathematics)}\n"
+            f"{folder} holds another model:{_listed(shapes | numerics)}\n"
             "Restore those settings, or train afresh in a new training.output_dir."
         )
-    if mathematics and with_state:
+    if numerics and with_state:
         raise SettingError(
-            f"{folder} holds a model that computes something else:{_listed(mathematics)}\n"
+            f"{folder} holds a model that computes something else:{_listed(numerics)}\n"
             f"Restore those settings, or go on from the weights alone {branch} and "
             "training.load_optimizer=false."
         )
@@ -110,13 +113,13 @@ def check(folder: Path, saved: Record, now: Record, own: bool, with_state: bool)
     for name, change in now["repairs"].items():
         if change and name not in saved.get("repairs", {}) and with_state:
             logger.warning(
-                "This run's mathematics changes here. Up to %s, %s.", folder.name, change
+                "The way this run trains changes here. Up to %s, %s.", folder.name, change
             )
     if before := saved.get("written"):
         # Megatron's sections list only the keys that were set. Ours list all that a release had.
         keys = (key for key in before | now["written"] if key.startswith(("model.", "optimizer.")))
         unset = dict.fromkeys(keys, "unset")
-        changed = _changes(unset | before, unset | now["written"]) | mathematics | order
+        changed = _changes(unset | before, unset | now["written"]) | numerics | order
         changed.pop("training.load", None)
         if changed:
             logger.info("changed since that checkpoint:%s", _listed(changed))

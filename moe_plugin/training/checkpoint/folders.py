@@ -38,7 +38,7 @@ def whole_steps(root: Path) -> list[int]:
 
 
 def latest(root: Path) -> Path | None:
-    """The one that the tracker names or, with no tracker, the newest."""
+    """The checkpoint that the tracker names or, with no tracker, the newest whole one."""
     if broken := [
         path for path in (root, root / TRACKER) if path.is_symlink() and not path.exists()
     ]:
@@ -90,6 +90,7 @@ def history(folder: Path) -> list[Path]:
 
 
 def way_back(damaged: Path) -> str:
+    """The remedy for a damaged checkpoint, as a sentence."""
     root = damaged.parent
     earlier = [int(folder.name.removeprefix("iter_")) for folder in history(damaged)]
     if not earlier:
@@ -140,7 +141,7 @@ def begin(root: Path, step: int) -> Path:
 
 
 def note_lineage(partial: Path, previous: Path | None) -> None:
-    """Once Megatron has saved: it takes a folder that is not empty for a corrupt checkpoint."""
+    """Call this after Megatron has saved, as it refuses a folder that is not empty."""
     with writing(partial):
         (partial / _LINEAGE).write_text(previous.name if previous else "none")
 
@@ -149,7 +150,7 @@ def commit(partial: Path, step: int, keep: int | None) -> Path:
     root = partial.parent
     folder = step_folder(root, step)
     with writing(folder):
-        if folder.exists():  # left by a run that was rolled back past it
+        if folder.exists():  # The run was rolled back, and has reached this step again.
             _discard(folder)
         rename(partial, folder)
         replace_file(root / TRACKER, str(step).encode())
@@ -166,7 +167,7 @@ def clear_partial(root: Path) -> None:
     """Remove what interrupted saves, removals and updates of the tracker have left."""
     unfinished = root.glob(f"{_PARTIAL}_*{'[0-9]' * 7}")
     for path in (*unfinished, *root.glob(f"{TRACKER}.*.partial")):
-        if path.is_symlink():  # a checkpoint that was linked in belongs to someone else
+        if path.is_symlink():  # A checkpoint that was linked in belongs to someone else.
             path.unlink()
         else:
             shutil.rmtree(path, ignore_errors=True)

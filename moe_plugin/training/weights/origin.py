@@ -215,12 +215,12 @@ def _refuse_interleaving(config: Config) -> None:
 def _refuse_contradictions(config: Config, origin: Origin) -> None:
     if origin.defaults:
         found = differences(_typed(origin.defaults | config.model), _typed(origin.defaults))
-        # Only the config's own keys: the others follow from them.
+        # Name only the config's own keys, as the other differences follow from them.
         _refuse({key: found[key] for key in config.model if key in found}, origin.name)
 
 
 def _refuse_other_arguments(config: Config, name: str, arguments: dict[str, Any]) -> None:
-    """Shapes show in the tensors, but what they compute only in Megatron-LM's arguments."""
+    """The tensors show the shapes, but only Megatron-LM's arguments say what they compute."""
     for key in ("vocab_size", "num_layers", "hidden_size", "num_attention_heads"):
         if key not in config.model:
             raise SettingError(
@@ -236,7 +236,7 @@ def _refuse_other_arguments(config: Config, name: str, arguments: dict[str, Any]
         theirs["activation_func"] = next((f for k, f in flags.items() if arguments.get(k)), "gelu")
     if base := arguments.get("rotary_base"):
         theirs["rotary_base"] = base
-    if canonical(model)["multi_latent_attention"]:  # whose YaRN has other arguments
+    if canonical(model)["multi_latent_attention"]:  # Its YaRN has other arguments.
         theirs.pop("position_embedding_type", None)
     theirs = {key: value for key, value in theirs.items() if value is not None}
     _refuse(differences(model, model | theirs), name)
@@ -258,7 +258,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=[*patterns]))
-    except Exception as error:  # those of its HTTP client too
+    except Exception as error:  # Its HTTP client raises types of its own.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SettingError(
             f"{name} is no folder here, and the Hugging Face Hub does not give it ({cause}); "
