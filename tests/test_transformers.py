@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import runpy
+import types
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -112,12 +113,48 @@ def test_another_ranks_slots_are_dropped():
     torch.testing.assert_close(ours(tokens, indices, weights), wanted)
 
 
-def test_the_experts_compile_whole_once_they_have_run():
-    eager, ours = (model.model.layers[0].mlp.experts for model in pair("gpt_oss"))
+def gate_with_the_configs_limit(experts, gate_up):
+    gate, up = gate_up.chunk(2, dim=-1)
+    limit = experts.config.limit
+    return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def limit_from_the_config(experts, limit):
+    experts.config.limit = limit
+    experts._apply_gate = types.MethodType(gate_with_the_configs_limit, experts)
+
+
+CHANGES = {
+    # The compiler treats a float differently once it has changed, so it changes twice.
+    "limit": ("gpt_oss", lambda experts, limit: setattr(experts, "limit", limit), [7.0, 0.5, 1.5]),
+    "act_fn": (
+        "qwen3_moe",
+        lambda experts, kind: setattr(experts, "act_fn", kind()),
+        [torch.nn.SiLU, torch.nn.GELU],
+    ),
+    "method and config": ("qwen3_moe", limit_from_the_config, [7.0, 0.5, 1.5]),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "compiler"),
+    [
+        *((change, None) for change in CHANGES),
+        pytest.param("limit", "aot_eager", marks=pytest.mark.smoke),
+        *(exhaustive(change, compiler) for change in CHANGES for compiler in ("eager", "inductor")),
+    ],
+)
+def test_the_experts_follow_a_change_of_their_activation(change, compiler):
+    family, apply, values = CHANGES[change]
+    eager, ours = (model.model.layers[0].mlp.experts for model in pair(family))
     arguments = torch.randn(3, 32), torch.tensor([[0, 2], [1, 2], [3, 1]]), torch.rand(3, 2)
-    ours(*arguments)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*arguments), eager(*arguments))
+    eager.config._experts_implementation = "batched_mm"  # Qwen's own loop ignores `_apply_gate`.
+    torch.compiler.reset()
+    run = torch.compile(ours, backend=compiler, fullgraph=True) if compiler else ours
+    for value in values:
+        apply(eager, value)
+        apply(ours, value)
+        torch.testing.assert_close(run(*arguments), eager(*arguments))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", exhaustive("gpt_oss")])
@@ -200,8 +237,9 @@ def test_fsdp2():
     ],
     ids=["norm", "parameter", "tanh", "clamped after SiLU"],
 )
-def test_other_mathematics_is_refused_by_name(change, reason):
+def test_other_computations_are_refused_by_name_even_after_a_first_call(change, reason):
     _, model = pair()
+    model(TEXT)
     for name, value in change.items():
         setattr(model.model.layers[0].mlp.experts, name, value)
     with pytest.raises(SettingError, match=f"Qwen3MoeExperts cannot run .*{reason}.*'eager'"):
