@@ -32,7 +32,7 @@ COMPANY = {
     "model.fp8": "model.fp8=e4m3",
     "model.batch_p2p_comm": f"{PP} model.batch_p2p_comm=true",
     "model.sequence_parallel": " ".join([*TP, "model.add_bias_linear=false"]),
-    "model.pipeline_model_parallel_size above 1": f"{PP} model.num_layers=4 "
+    "pipeline parallelism": f"{PP} model.num_layers=4 "
     "model.virtual_pipeline_model_parallel_size=2",
     "model.overlap_moe_expert_parallel_comm": f"{EP} model.bf16=true "
     "model.overlap_moe_expert_parallel_comm=true",
@@ -43,7 +43,7 @@ COMPANY = {
     "model.window_size": "model.window_size=[3,0]",
     "model.moe_latent_size": "model.moe_latent_size=32",
     "model.moe_shared_expert_intermediate_size": "model.moe_shared_expert_intermediate_size=32",
-    "an aux_loss in model.moe_router_load_balancing_type": "",
+    "model.moe_router_load_balancing_type=aux_loss|seq_aux_loss|global_aux_loss": "",
     "model.moe_router_load_balancing_type=quantile_balancing": "model.moe_aux_loss_coeff=0 "
     "model.moe_router_load_balancing_type=quantile_balancing",
     "model.moe_router_enable_expert_bias": "model.moe_router_enable_expert_bias=true "

@@ -3,10 +3,8 @@
 Any other is refused unless it has its default, so a field that is new in Megatron is never ignored.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
-
-import torch
 
 _ALWAYS = {
     "model": """
@@ -60,162 +58,98 @@ _ALWAYS = {
     """,
 }
 
-
-def _balances_by(word: str) -> Callable[[Any], bool]:
-    return lambda c: word in str(c.transformer.moe_router_load_balancing_type)
-
-
-# What some need, how to tell that from a `MegatronConfig`, and which they are.
-_CONDITIONS: dict[str, tuple[Callable[[Any], Any], dict[str, str]]] = {
-    "Transformer Engine's layers": (
-        lambda c: c.transformer.transformer_impl == "transformer_engine",
-        {
-            "model": """attention_backend flash_attention_version fused_residual_rmsnorm
-            use_te_activation_func use_transformer_engine_op_fuser moe_use_grouped_tensor
-            use_grouped_gemm_for_shared_expert rmsnorm_impl""",
-            "ddp": "delay_wgrad_compute",
-        },
-    ),
-    "model.fp8 or experts.fp8": (
-        lambda c: c.experts_fp8,
-        {
-            "model": """fp8_wgrad first_last_layers_bf16 num_layers_at_start_in_bf16
-            num_layers_at_end_in_bf16 disable_parameter_transpose_cache"""
-        },
-    ),
-    "model.fp8": (
-        lambda c: c.transformer.fp8 or c.experts_fp8 == c.transformer.fp8_recipe,
-        {"model": "fp8_recipe"},
-    ),
-    "model.fp8 on Transformer Engine's layers": (
-        lambda c: c.transformer.fp8,
-        {
-            "model": """fp8_dot_product_attention fp8_multi_head_attention tp_only_amax_red
-            fp8_output_proj cross_entropy_mxfp8_grad moe_shared_expert_glu_interleave_size"""
-        },
-    ),
-    "model.pipeline_model_parallel_size above 1": (
-        lambda c: c.transformer.pipeline_model_parallel_size > 1,
-        {
-            "model": """pipeline_dtype variable_seq_lengths batch_p2p_comm
-            deallocate_pipeline_outputs overlap_p2p_comm_warmup_flush
-            microbatch_group_size_per_vp_stage"""
-        },
-    ),
-    "model.batch_p2p_comm": (lambda c: c.transformer.batch_p2p_comm, {"model": "batch_p2p_sync"}),
-    "model.defer_embedding_wgrad_compute": (
-        lambda c: c.transformer.defer_embedding_wgrad_compute,
-        {"model": "wgrad_deferral_limit"},
-    ),
-    "model.sequence_parallel": (
-        lambda c: c.transformer.sequence_parallel,
-        {"model": "clone_scatter_output_in_embedding"},
-    ),
-    "model.overlap_moe_expert_parallel_comm": (
-        lambda c: c.transformer.overlap_moe_expert_parallel_comm,
-        {"model": "ep_overlap_early_attn_memory_release high_priority_a2a_comm_stream"},
-    ),
-    "model.recompute_granularity=full": (
-        lambda c: c.transformer.recompute_granularity == "full",
-        {"model": "recompute_method recompute_num_layers distribute_saved_activations"},
-    ),
-    "model.recompute_granularity=selective": (
-        lambda c: c.transformer.recompute_granularity == "selective",
-        {"model": "recompute_modules"},
-    ),
-    "model.cpu_offloading": (
-        lambda c: c.transformer.cpu_offloading,
-        {
-            "model": """cpu_offloading_num_layers cpu_offloading_activations cpu_offloading_weights
-            cpu_offloading_double_buffering cpu_offloading_retain_pinned_cpu_buffers"""
-        },
-    ),
-    "model.fine_grained_activation_offloading": (
-        lambda c: c.transformer.fine_grained_activation_offloading,
-        {
-            "model": """offload_modules min_offloaded_tensor_size activation_offload_fraction
-            delta_offload_bytes_across_pp_ranks fine_grained_offloading_max_inflight_offloads
-            fine_grained_offloading_buffer_size_gib"""
-        },
-    ),
-    "a GPU": (lambda _: torch.cuda.is_available(), {"model": "enable_autocast"}),
-    "model.enable_autocast": (lambda c: c.transformer.enable_autocast, {"model": "autocast_dtype"}),
-    "model.cross_entropy_loss_fusion": (
-        lambda c: c.transformer.cross_entropy_loss_fusion,
-        {"model": "cross_entropy_fusion_impl"},
-    ),
-    "model.window_size": (lambda c: c.transformer.window_size, {"model": "window_attn_skip_freq"}),
-    "model.moe_latent_size": (
-        lambda c: c.transformer.moe_latent_size,
-        {"model": "moe_use_norm_before_up_proj"},
-    ),
-    "model.moe_shared_expert_intermediate_size": (
-        lambda c: c.transformer.moe_shared_expert_intermediate_size,
-        {"model": "moe_shared_expert_gate moe_shared_expert_overlap"},
-    ),
-    "an aux_loss in model.moe_router_load_balancing_type": (
-        _balances_by("aux_loss"),
-        {"model": "moe_aux_loss_coeff"},
-    ),
-    "model.moe_router_load_balancing_type=quantile_balancing": (
-        _balances_by("quantile"),
-        {
-            "model": """moe_router_quantile_balancing_ema
-            moe_router_quantile_balancing_estimation_scope"""
-        },
-    ),
-    "model.moe_router_quantile_balancing_estimation_scope=global_batch": (
-        lambda c: c.transformer.moe_router_quantile_balancing_estimation_scope == "global_batch",
-        {"model": "moe_router_qb_num_bins"},
-    ),
-    "model.moe_router_enable_expert_bias": (
-        lambda c: c.transformer.moe_router_enable_expert_bias,
-        {"model": "moe_router_bias_update_rate"},
-    ),
-    "model.moe_expert_capacity_factor": (
-        lambda c: c.transformer.moe_expert_capacity_factor,
-        {"model": "moe_pad_expert_input_to_capacity moe_token_drop_policy"},
-    ),
-    "model.moe_token_dispatcher_type=flex": (
-        lambda c: c.transformer.moe_token_dispatcher_type == "flex",
-        {
-            "model": """moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms moe_deepep_num_sms
-            moe_hybridep_num_sms moe_hybridep_num_sms_preprocessing moe_hybridep_routing_map_mode
-            moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute
-            moe_permute_fusion_into_hybridep moe_hybridep_pad_uneven_dispatch_inputs
-            moe_expert_rank_capacity_factor"""
-        },
-    ),
-    "fp16": (
-        lambda c: c.optimizer.fp16,
-        {"optimizer": "initial_loss_scale min_loss_scale loss_scale_window hysteresis"},
-    ),
-    "fp16 or bf16": (
-        lambda c: c.optimizer.fp16 or c.optimizer.bf16,
-        {"optimizer": "loss_scale", "model": "fp32_residual_connection"},
-    ),
-    "optimizer.use_precision_aware_optimizer": (
-        lambda c: c.optimizer.use_precision_aware_optimizer,
-        {"optimizer": "store_param_remainders main_params_dtype exp_avg_dtype exp_avg_sq_dtype"},
-    ),
-    "optimizer.optimizer_cpu_offload": (
-        lambda c: c.optimizer.optimizer_cpu_offload,
-        {
-            "optimizer": """optimizer_offload_fraction use_torch_optimizer_for_cpu_offload
-            overlap_cpu_optimizer_d2h_h2d pin_cpu_grads pin_cpu_params"""
-        },
-    ),
-    "ddp.overlap_grad_reduce": (lambda c: c.ddp.overlap_grad_reduce, {"ddp": "bucket_size"}),
-    "ddp.use_distributed_optimizer": (
-        lambda c: c.ddp.use_distributed_optimizer,
-        {"ddp": "pad_buckets_for_high_nccl_busbw reduce_scatter_with_fp32_accumulation"},
-    ),
+# The next two tables list settings under what they need, in the notation that `is_met` reads.
+# A setting with no section is of `model`. These change what a run computes.
+_NUMERICS = {
+    "model.position_embedding_type=yarn": """yarn_rotary_scaling_factor yarn_beta_fast
+        yarn_beta_slow yarn_original_max_position_embeddings yarn_mscale yarn_mscale_all_dim
+        yarn_correction_range_round_to_int""",
+    "model.multi_latent_attention": """q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim
+        v_head_dim attention_latent_norm_epsilon""",
+    "model.window_size": "window_attn_skip_freq",
+    "model.moe_latent_size": "moe_use_norm_before_up_proj",
+    "model.moe_shared_expert_intermediate_size": "moe_shared_expert_gate",
+    "model.moe_router_load_balancing_type=aux_loss|seq_aux_loss|global_aux_loss": """
+        moe_aux_loss_coeff""",
+    "model.moe_router_load_balancing_type=quantile_balancing": """moe_router_quantile_balancing_ema
+        moe_router_quantile_balancing_estimation_scope""",
+    "model.moe_router_quantile_balancing_estimation_scope=global_batch": "moe_router_qb_num_bins",
+    "model.moe_router_enable_expert_bias": "moe_router_bias_update_rate",
+    "model.moe_expert_capacity_factor": "moe_pad_expert_input_to_capacity moe_token_drop_policy",
+    "model.moe_token_dispatcher_type=flex": "moe_expert_rank_capacity_factor",
+    "model.fp8 or experts.fp8": """fp8_wgrad first_last_layers_bf16 num_layers_at_start_in_bf16
+        num_layers_at_end_in_bf16""",
+    "model.fp8": """fp8_recipe fp8_dot_product_attention fp8_multi_head_attention tp_only_amax_red
+        fp8_output_proj cross_entropy_mxfp8_grad moe_shared_expert_glu_interleave_size""",
+    "a GPU": "enable_autocast",
+    "model.enable_autocast": "autocast_dtype",
+    "fp16": """optimizer.initial_loss_scale optimizer.min_loss_scale optimizer.loss_scale_window
+        optimizer.hysteresis""",
+    "fp16 or bf16": "optimizer.loss_scale",
+    "optimizer.use_precision_aware_optimizer": """optimizer.main_params_dtype
+        optimizer.exp_avg_dtype optimizer.exp_avg_sq_dtype""",
+    "ddp.use_distributed_optimizer": "ddp.reduce_scatter_with_fp32_accumulation",
+}
+# A run that leaves one of these idle still computes what was asked for.
+_TUNING = {
+    "model.transformer_impl=transformer_engine": """attention_backend flash_attention_version
+        fused_residual_rmsnorm use_te_activation_func use_transformer_engine_op_fuser rmsnorm_impl
+        moe_use_grouped_tensor use_grouped_gemm_for_shared_expert ddp.delay_wgrad_compute""",
+    "model.fp8 or experts.fp8": "disable_parameter_transpose_cache",
+    "pipeline parallelism": """pipeline_dtype variable_seq_lengths batch_p2p_comm
+        deallocate_pipeline_outputs overlap_p2p_comm_warmup_flush
+        microbatch_group_size_per_vp_stage""",
+    "model.batch_p2p_comm": "batch_p2p_sync",
+    "model.defer_embedding_wgrad_compute": "wgrad_deferral_limit",
+    "model.sequence_parallel": "clone_scatter_output_in_embedding",
+    "model.overlap_moe_expert_parallel_comm": """ep_overlap_early_attn_memory_release
+        high_priority_a2a_comm_stream""",
+    "model.recompute_granularity=full": """recompute_method recompute_num_layers
+        distribute_saved_activations""",
+    "model.recompute_granularity=selective": "recompute_modules",
+    "model.cpu_offloading": """cpu_offloading_num_layers cpu_offloading_activations
+        cpu_offloading_weights cpu_offloading_double_buffering
+        cpu_offloading_retain_pinned_cpu_buffers""",
+    "model.fine_grained_activation_offloading": """offload_modules min_offloaded_tensor_size
+        activation_offload_fraction delta_offload_bytes_across_pp_ranks
+        fine_grained_offloading_max_inflight_offloads fine_grained_offloading_buffer_size_gib""",
+    "model.cross_entropy_loss_fusion": "cross_entropy_fusion_impl",
+    "model.moe_shared_expert_intermediate_size": "moe_shared_expert_overlap",
+    "model.moe_token_dispatcher_type=flex": """moe_flex_dispatcher_backend moe_deepep_num_sms
+        moe_flex_dispatcher_num_sms moe_hybridep_num_sms moe_hybridep_num_sms_preprocessing
+        moe_hybridep_routing_map_mode moe_hybridep_num_blocks_permute
+        moe_hybridep_num_blocks_unpermute moe_permute_fusion_into_hybridep
+        moe_hybridep_pad_uneven_dispatch_inputs""",
+    "fp16 or bf16": "fp32_residual_connection",
+    "optimizer.use_precision_aware_optimizer": "optimizer.store_param_remainders",
+    "optimizer.optimizer_cpu_offload": """optimizer.optimizer_offload_fraction
+        optimizer.use_torch_optimizer_for_cpu_offload optimizer.overlap_cpu_optimizer_d2h_h2d
+        optimizer.pin_cpu_grads optimizer.pin_cpu_params""",
+    "ddp.overlap_grad_reduce": "ddp.bucket_size",
+    "ddp.use_distributed_optimizer": "ddp.pad_buckets_for_high_nccl_busbw",
 }
 
-# For each field that can take effect, as `section.key`: what it needs, if anything, and the test.
-NEEDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    f"{section}.{key}": (need, holds)
-    for need, (holds, sections) in {"": (bool, _ALWAYS), **_CONDITIONS}.items()
-    for section, keys in sections.items()
-    for key in keys.split()
-}
+
+def _by_setting(table: dict[str, str]) -> dict[str, str]:
+    return {
+        key if "." in key else f"model.{key}": need
+        for need, keys in table.items()
+        for key in keys.split()
+    }
+
+
+# What each setting that can take effect needs, by `section.key`. Most need nothing.
+NUMERICS = _by_setting(_NUMERICS)
+NEEDS = {f"{section}.{key}": "" for section, keys in _ALWAYS.items() for key in keys.split()}
+NEEDS |= NUMERICS | _by_setting(_TUNING)
+
+
+def is_met(need: str, settings: Mapping[str, Any]) -> bool:
+    """A need is `key`, which must be on, or `key=this|that`, or several of those with " or "."""
+    for alternative in need.split(" or "):
+        key, _, words = alternative.partition("=")
+        value = settings.get(key)
+        items = value if isinstance(value, list) else [value]
+        if any(str(item).lower() in words.split("|") for item in items) if words else value:
+            return True
+    return False

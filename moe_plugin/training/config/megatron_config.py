@@ -20,9 +20,10 @@ from moe_plugin.megatron.compat.mathematics import repair_chunked_losses
 from moe_plugin.megatron.precision import recipe_named
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.attention import Latent, Yarn, latent_fields
-from moe_plugin.training.config.effects import NEEDS
+from moe_plugin.training.config.effects import NEEDS, is_met
 from moe_plugin.training.config.layout import check_splits
 from moe_plugin.training.config.megatron_fields import Size, changed_fields, typed_section
+from moe_plugin.training.config.validation import is_null
 from moe_plugin.training.stack import find_stack
 
 logger = logging.getLogger(__name__)
@@ -65,12 +66,10 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
     model = typed_section("model", config.model, TransformerConfig, *MODEL_OPTIONS)
     optimizer = typed_section("optimizer", config.optimizer, OptimizerConfig)
     ddp = typed_section("ddp", config.ddp, DistributedDataParallelConfig)
-    schemas = {"model": TransformerConfig, "optimizer": OptimizerConfig}
-    schemas["ddp"] = DistributedDataParallelConfig
     changed = [
-        f"{name}.{key}"
-        for (name, schema), section in zip(schemas.items(), (model, optimizer, ddp), strict=True)
-        for key in changed_fields(section, schema)
+        *changed_fields("model", model, TransformerConfig, *MODEL_OPTIONS),
+        *changed_fields("optimizer", optimizer, OptimizerConfig),
+        *changed_fields("ddp", ddp, DistributedDataParallelConfig),
     ]
     _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
     _require("optimizer", optimizer, "lr")
@@ -109,18 +108,29 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
         config.experts.fp8 or model_fp8,
         per_token_loss,
     )
-    needs = ((key, *NEEDS[key]) for key in changed if key in NEEDS)
-    idle = {key: need for key, need, holds in needs if not holds(megatron)}
-    for options, is_on, need in (
-        (yarn, is_yarn, "model.position_embedding_type=yarn"),
-        (latent, is_latent, "model.multi_latent_attention"),
-    ):
-        tuned = () if is_on else changed_fields(asdict(options), type(options))
-        idle |= {f"model.{key}": need for key in tuned}
     if warn_of_idle and os.environ.get("RANK", "0") == "0":
-        for key, need in idle.items():
+        for key, need in _idle_settings(changed, config, megatron).items():
             logger.warning("%s has no effect without %s", key, need)
     return megatron
+
+
+def _idle_settings(changed: list[str], config: Config, megatron: MegatronConfig) -> dict[str, str]:
+    """Those of the changed settings that take no effect, each with what it needs."""
+    model = megatron.transformer
+    parts = (model, megatron.gpt, megatron.optimizer, megatron.ddp)
+    settings = {
+        f"{section}.{key}": value
+        for section, part in zip(("model", "model", "optimizer", "ddp"), parts, strict=True)
+        for key, value in vars(part).items()
+    } | {
+        "model.fp8": not is_null(config.model.get("fp8")),
+        "experts.fp8": config.experts.fp8,
+        "fp16": model.fp16,
+        "bf16": model.bf16,
+        "pipeline parallelism": model.pipeline_model_parallel_size > 1,
+        "a GPU": torch.cuda.is_available(),
+    }
+    return {key: need for key in changed if (need := NEEDS.get(key)) and not is_met(need, settings)}
 
 
 def _taken(section: dict[str, Any], schema: Any) -> Any:

@@ -56,22 +56,28 @@ _NARROWED = {name: kind for names, kind in _TYPES.items() for name in names.spli
 def typed_section(name: str, values: dict[str, Any], schema: type, *own: type) -> dict[str, Any]:
     """The section's values, for Megatron's `schema` and any of our `own`."""
     typed = typed_values(name, values, schema, *own, retype=_type_in_yaml)
-    for key, default in changed_fields(typed, schema).items():
-        if f"{name}.{key}" not in NEEDS and typed[key] not in _IDLE.get(key, ()):
+    for setting, default in changed_fields(name, typed, schema).items():
+        key = setting.partition(".")[2]
+        if setting not in NEEDS and typed[key] not in _IDLE.get(key, ()):
             raise SettingError(
-                f"{name}.{key}={shown(values[key])} is not supported by this trainer; "
+                f"{setting}={shown(values[key])} is not supported by this trainer; "
                 f"use {default}, or remove it."
             )
     return typed
 
 
-def changed_fields(typed: dict[str, Any], schema: Any) -> dict[str, Any]:
-    """The default of each field that has another value."""
+def changed_fields(name: str, typed: dict[str, Any], *schemas: Any) -> dict[str, Any]:
+    """The default of each field that the section gives another value, by `section.key`."""
     defaults = {
         field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for schema in schemas
         for field in dataclasses.fields(schema)
     }
-    return {key: default for key, default in defaults.items() if typed.get(key, default) != default}
+    return {
+        f"{name}.{key}": default
+        for key, default in defaults.items()
+        if typed.get(key, default) != default
+    }
 
 
 def _type_in_yaml(name: str, annotation: Any) -> Any:

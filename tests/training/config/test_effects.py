@@ -1,6 +1,7 @@
 """Each field of Megatron's three configs takes effect, or is refused."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import load_config
 from moe_plugin.training.config.effects import NEEDS
-from moe_plugin.training.config.megatron_config import build_megatron_config
+from moe_plugin.training.config.megatron_config import MODEL_OPTIONS, build_megatron_config
 from tests.support.fields import COMPANY, FIELDS, other_values, outcome
 from tests.support.ranks import on_ranks
 from tests.support.training import PP, TINY
@@ -31,7 +32,9 @@ def test_every_field_has_been_looked_at():
 
 @pytest.mark.skipif(not megatron_at_least("0.21"), reason="needs the latest release's fields")
 def test_no_field_is_misspelt():
-    assert NEEDS.keys() - FIELDS.keys() == {"model.moe_use_legacy_grouped_gemm"}  # which is gone
+    own = {f"model.{field.name}" for schema in MODEL_OPTIONS for field in fields(schema)}
+    gone = {"model.moe_use_legacy_grouped_gemm"}
+    assert NEEDS.keys() - FIELDS.keys() - own == gone
 
 
 def test_a_switch_with_no_effect_is_refused_unless_it_has_its_default():
@@ -78,9 +81,9 @@ def outcome_in(folder, *arguments):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("key", [k for k in FIELDS if k in NEEDS and NEEDS[k][0] in COMPANY])
+@pytest.mark.parametrize("key", [k for k in FIELDS if k in NEEDS and NEEDS[k] in COMPANY])
 def test_a_field_that_is_accepted_is_read_and_trains(tmp_path_factory, key):
-    company = COMPANY[NEEDS[key][0]].split()
+    company = COMPANY[NEEDS[key]].split()
     company += [] if "fp16" in f"{key} {company}" else ["model.bf16=true"]
     for value in other_values(key):
         overrides = [*company, f"{key}={value}"]
