@@ -27,7 +27,7 @@ ddp:
   overlap_param_gather: true
 
 data:
-  blend: null # the sample text; name your own files here
+  blend: null # required: the files that `moe-plugin prepare` wrote
   validation: 0.01
   sequence_length: 4096
 

@@ -14,6 +14,7 @@ ddp:
   overlap_param_gather: true
 
 data:
+  blend: null # required: the files that `moe-plugin prepare` wrote
   validation: 0.01
   sequence_length: 4096
   mask_documents: true

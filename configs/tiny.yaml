@@ -37,6 +37,7 @@ ddp:
   overlap_grad_reduce: false
 
 data:
+  blend: sample-text
   sequence_length: 64
 
 training:

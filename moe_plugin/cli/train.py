@@ -63,8 +63,10 @@ def run(options: argparse.Namespace) -> int:
         return 0
 
     prepare_for_megatron()
+    from moe_plugin.training.config.saved_runs import require_data
     from moe_plugin.training.loop import train
 
+    require_data(config)
     train(config, options.validate)
     return 0
 

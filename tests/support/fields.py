@@ -27,9 +27,12 @@ FIELDS = {
 # Overrides that meet each need which a CPU can.
 COMPANY = {
     "": "",
-    "model.fp8 or experts.fp8": "experts.fp8=blockwise model.first_last_layers_bf16=true "
+    "model.position_embedding_type=rope|yarn": "",
+    "model.gated_linear_unit": "model.activation_func=quick_gelu",
+    "model.moe_router_group_topk": "model.moe_router_group_topk=1",
+    "model.fp8 or experts.fp8": "experts.fp8=blockwise",
+    "model.first_last_layers_bf16": "experts.fp8=blockwise model.first_last_layers_bf16=true "
     "model.num_layers=4",  # so that some are in FP8
-    "model.fp8": "model.fp8=e4m3",
     "model.batch_p2p_comm": f"{PP} model.batch_p2p_comm=true",
     "model.sequence_parallel": " ".join([*TP, "model.add_bias_linear=false"]),
     "pipeline parallelism": f"{PP} model.num_layers=4 "
@@ -49,8 +52,8 @@ COMPANY = {
     "model.moe_router_enable_expert_bias": "model.moe_router_enable_expert_bias=true "
     "model.moe_router_score_function=sigmoid",
     "model.moe_expert_capacity_factor": "model.moe_expert_capacity_factor=1",
-    "fp16": "model.fp16=true",
-    "fp16 or bf16": "model.fp16=true",
+    "model.fp16": "model.fp16=true",
+    "model.fp16 or model.bf16": "model.fp16=true",
     "ddp.overlap_grad_reduce": "ddp.overlap_grad_reduce=true",
     "ddp.use_distributed_optimizer": "ddp.use_distributed_optimizer=true",
 }

@@ -38,14 +38,14 @@ def train_here(folder, *overrides, prepare=None, config=TINY, save=True, **envir
     """Train in this process, and return the kinds of expert that ran."""
     from moe_plugin.training import ranks
     from moe_plugin.training.config import load_config
-    from moe_plugin.training.config.megatron_config import build_megatron_config
+    from moe_plugin.training.config.saved_runs import megatron_config_of_run
     from moe_plugin.training.loop import Run
     from moe_plugin.training.weights.origin import completed
 
     os.environ.update(environment)
     settings = load_config(config, [f"training.output_dir={folder}", *SMALL, *overrides])
     settings, origin = completed(settings)
-    megatron = build_megatron_config(settings)
+    megatron = megatron_config_of_run(settings, origin and origin.checkpoint)
     with ranks.model_parallel(megatron.transformer):
         run = Run(settings, megatron, origin)
         if not save:

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from moe_plugin.errors import SettingError
+from moe_plugin.training.config.effects import turned_off
 from moe_plugin.training.config.recipes import find_config
 from moe_plugin.training.config.sections import DataSection, ExpertsSection, TrainingSection
 from moe_plugin.training.config.sources import SECTIONS, Settings, read_file, read_override, resolve
@@ -29,17 +30,20 @@ class Config:
     model: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
     ddp: dict[str, Any] = field(default_factory=dict)
+    turned_off: frozenset[str] = field(default=frozenset(), compare=False)  # See `effects`.
+
+    def sections(self) -> dict[str, dict[str, Any]]:
+        return {name: section for name, section in asdict(self).items() if name in SECTIONS}
 
     def to_yaml(self) -> str:
-        return OmegaConf.to_yaml(asdict(self))
+        return OmegaConf.to_yaml(self.sections())
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`path` may be a recipe's name. Each override is `section.key=value`."""
+    layers = [*_read_with_bases(find_config(path)), *map(read_override, overrides)]
     # Under OmegaConf.merge, a key that a file leaves as ??? would silently keep its base's value.
-    settings: Settings = {}
-    for layer in (*_read_with_bases(find_config(path)), *map(read_override, overrides)):
-        settings |= layer
+    settings = {key: value for layer in layers for key, value in layer.items()}
     sections: dict[str, Any] = resolve(settings)
     _read_share(sections["data"])
     for name, schema in _OWN_SECTIONS.items():
@@ -49,7 +53,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
             f"training.eval_interval={interval} needs data.validation, a share of the documents "
             "such as 0.01, or files as in data.blend; set both or none."
         )
-    return Config(**sections)
+    return Config(**sections, turned_off=turned_off(layers))
 
 
 def was_written_by_a_run(path: Path) -> bool:

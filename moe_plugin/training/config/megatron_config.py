@@ -5,8 +5,8 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 import torch
@@ -20,10 +20,11 @@ from moe_plugin.megatron.compat.mathematics import repair_chunked_losses
 from moe_plugin.megatron.precision import recipe_named
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.attention import Latent, Yarn, latent_fields
-from moe_plugin.training.config.effects import NEEDS, is_met
+from moe_plugin.training.config.effects import NEEDS, NUMERICS, is_met
 from moe_plugin.training.config.layout import check_splits
 from moe_plugin.training.config.megatron_fields import Size, changed_fields, typed_section
-from moe_plugin.training.config.validation import is_null
+from moe_plugin.training.config.sections import TrainingSection
+from moe_plugin.training.config.sources import flattened
 from moe_plugin.training.stack import find_stack
 
 logger = logging.getLogger(__name__)
@@ -60,9 +61,14 @@ class MegatronConfig:
     ddp: DistributedDataParallelConfig
     experts_fp8: str | None
     per_token_loss: bool  # as asked for
+    # The numerics settings that take no effect, and were excused.
+    ignored: list[str] = field(default_factory=list)
 
 
-def build_megatron_config(config: Config, warn_of_idle: bool = True) -> MegatronConfig:
+def build_megatron_config(
+    config: Config, is_excused: Callable[[str], bool] = lambda key: False, warn_of_idle: bool = True
+) -> MegatronConfig:
+    """Refuses a numerics setting that would take no effect, unless `is_excused` says otherwise."""
     model = typed_section("model", config.model, TransformerConfig, *MODEL_OPTIONS)
     optimizer = typed_section("optimizer", config.optimizer, OptimizerConfig)
     ddp = typed_section("ddp", config.ddp, DistributedDataParallelConfig)
@@ -70,6 +76,7 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
         *changed_fields("model", model, TransformerConfig, *MODEL_OPTIONS),
         *changed_fields("optimizer", optimizer, OptimizerConfig),
         *changed_fields("ddp", ddp, DistributedDataParallelConfig),
+        *changed_fields("training", asdict(config.training), TrainingSection),
     ]
     _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
     _require("optimizer", optimizer, "lr")
@@ -108,29 +115,45 @@ def build_megatron_config(config: Config, warn_of_idle: bool = True) -> Megatron
         config.experts.fp8 or model_fp8,
         per_token_loss,
     )
-    if warn_of_idle and os.environ.get("RANK", "0") == "0":
-        for key, need in _idle_settings(changed, config, megatron).items():
+    for key, need in _idle_settings(changed, config, megatron).items():
+        if key in NUMERICS or key == "model.fp8":
+            if not (key in config.turned_off or is_excused(key)):
+                raise _refusal_of_idle(key, need, model_fp8)
+            megatron.ignored.append(key)
+        if warn_of_idle and os.environ.get("RANK", "0") == "0":
             logger.warning("%s has no effect without %s", key, need)
     return megatron
+
+
+def _refusal_of_idle(key: str, need: str, fp8_recipe: str | None) -> SettingError:
+    if key == "model.fp8":
+        return SettingError(
+            f"model.fp8 needs Transformer Engine's layers ({find_stack().no_te or 'not in use'}). "
+            f"For FP8 in the experts alone, use experts.fp8={fp8_recipe} in place of model.fp8 "
+            "and model.fp8_recipe."
+        )
+    return SettingError(f"{key} has no effect without {need}; provide that, or remove {key}.")
 
 
 def _idle_settings(changed: list[str], config: Config, megatron: MegatronConfig) -> dict[str, str]:
     """Those of the changed settings that take no effect, each with what it needs."""
     model = megatron.transformer
-    parts = (model, megatron.gpt, megatron.optimizer, megatron.ddp)
-    settings = {
-        f"{section}.{key}": value
-        for section, part in zip(("model", "model", "optimizer", "ddp"), parts, strict=True)
-        for key, value in vars(part).items()
-    } | {
-        "model.fp8": not is_null(config.model.get("fp8")),
-        "experts.fp8": config.experts.fp8,
-        "fp16": model.fp16,
-        "bf16": model.bf16,
-        "pipeline parallelism": model.pipeline_model_parallel_size > 1,
-        "a GPU": torch.cuda.is_available(),
-    }
-    return {key: need for key in changed if (need := NEEDS.get(key)) and not is_met(need, settings)}
+    settings = flattened(
+        {
+            "model": vars(model) | vars(megatron.gpt),
+            "optimizer": vars(megatron.optimizer),
+            "ddp": vars(megatron.ddp),
+            "experts": vars(config.experts),
+            "training": vars(config.training),
+        }
+    )
+    settings["model.fp8"] = config.model.get("fp8")
+    settings["pipeline parallelism"] = model.pipeline_model_parallel_size > 1
+    settings["a GPU"] = torch.cuda.is_available()
+    idle = {key: need for key in changed if (need := NEEDS.get(key)) and not is_met(need, settings)}
+    if "model.fp8" in changed and not model.fp8:
+        idle["model.fp8"] = "Transformer Engine's layers, except on the experts"
+    return idle
 
 
 def _taken(section: dict[str, Any], schema: Any) -> Any:
@@ -285,7 +308,6 @@ def _take_fp8(model: dict[str, Any]) -> str | None:
             f"model.fp8_recipe={scaling!r} is not supported by this trainer; use blockwise."
         )
     if model["transformer_impl"] != "transformer_engine":
-        logger.warning("model.fp8 reaches only the experts: the other layers are not TE's")
         del model["fp8"]
     return recipe
 

@@ -33,7 +33,7 @@ class DataSection:
 
     @property
     def uses_sample_text(self) -> bool:
-        """Runs that were saved with no blend trained on the sample text too."""
+        """A saved run may have no blend. It trained on the sample text."""
         return self.blend in (SAMPLE_TEXT, None)
 
 

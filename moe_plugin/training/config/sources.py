@@ -71,6 +71,10 @@ def read_override(override: str) -> Settings:
     return {name: _as_meant(name, parsed["value"], typed)}
 
 
+def flattened(sections: dict[str, dict[str, Any]]) -> Settings:
+    return {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
+
+
 def resolve(settings: Settings) -> dict[str, dict[str, Any]]:
     """The settings by section, with each `${...}` replaced by its value."""
     OmegaConf.clear_resolver("oc.coerce")  # It would let a config import any module.

@@ -1,6 +1,7 @@
 """What a run would build and how it would fit, found with no GPU, no data and little memory."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,11 @@ from torch import nn
 from moe_plugin.backends import BACKENDS
 from moe_plugin.backends.fp8 import BLOCKWISE, RECIPES
 from moe_plugin.training.config import Config, layout
+from moe_plugin.training.config.effects import NUMERICS, is_met
 from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
+from moe_plugin.training.config.saved_runs import was_ignored_before
 from moe_plugin.training.config.sections import ExpertsSection
+from moe_plugin.training.config.sources import flattened
 from moe_plugin.training.plan import memory
 from moe_plugin.training.plan.skeleton import stage_skeleton, whole_skeleton
 from moe_plugin.training.weights.origin import completed
@@ -65,13 +69,23 @@ class Plan(NamedTuple):
 def plan_run(config: Config, ranks: int | None = None) -> Plan:
     """Refuses what the run would. By default, it plans for the fewest ranks that fit."""
     config, origin = completed(config)
+    on_gpu = {"a GPU": True} | flattened(config.sections())
+    is_local = str(config.model.get("transformer_impl")).lower() == "local"
+    saved = functools.partial(was_ignored_before, config, origin and origin.checkpoint)
+
+    def is_excused(key: str) -> bool:
+        takes_effect = not is_local if key == "model.fp8" else is_met(NUMERICS[key], on_gpu)
+        return takes_effect or saved(key)
+
     config, unchecked = _without_gpu_settings(config)
     # With no GPU, a setting may be idle here and not in the run.
-    megatron = build_megatron_config(config, warn_of_idle=torch.cuda.is_available())
+    megatron = build_megatron_config(config, is_excused, warn_of_idle=torch.cuda.is_available())
     model = megatron.transformer
     if model.moe_token_dispatcher_type == "flex":
         unchecked.append("model.moe_token_dispatcher_type=flex")
-    if config.data.blend:
+    if "model.fp8" in megatron.ignored and not is_local:
+        unchecked.append("Transformer Engine for model.fp8")
+    if not config.data.uses_sample_text:
         unchecked.append("the data files")
     if origin:
         unchecked.append(f"the tensors of {origin.name}")
@@ -119,7 +133,7 @@ def _stage(
 
 
 def _without_gpu_settings(config: Config) -> tuple[Config, list[str]]:
-    sections, dropped = dataclasses.asdict(config), []
+    sections, dropped = config.sections(), []
     for name, values in _FOR_THE_GPU.items():
         section, key = name.split(".")
         if (value := str(sections[section].get(key)).lower()) in values:

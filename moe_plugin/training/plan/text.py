@@ -3,6 +3,7 @@
 import textwrap
 
 from moe_plugin.training.config import layout
+from moe_plugin.training.config.saved_runs import lacks_data
 from moe_plugin.training.plan.dry_run import Plan, Stage
 
 _COLUMNS = (
@@ -81,8 +82,8 @@ def _notes(plan: Plan) -> list[str]:
     if scores := max(stage.attention_scores for stage in plan.stages):
         estimate += f" Without Transformer Engine, attention keeps {_in_bytes(scores)} more."
     notes = [estimate]
-    if plan.config.data.blend is None:
-        notes.append("data.blend is not set, so the run would train on the sample text.")
+    if lacks_data(plan.config):
+        notes.append("data.blend is not set, and the run will need it.")
     if plan.unchecked:
         notes.append(f"Left for the run's own machine to check: {', '.join(plan.unchecked)}.")
     return notes

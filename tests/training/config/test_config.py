@@ -1,5 +1,5 @@
 import re
-from dataclasses import asdict, astuple, fields
+from dataclasses import astuple, fields
 from pathlib import Path
 
 import pytest
@@ -294,7 +294,7 @@ def test_every_key_of_our_own_is_documented():
     from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
 
     model = [field.name for schema in MODEL_OPTIONS for field in fields(schema)]
-    sections = asdict(load_config(TINY)) | {"model": model}
+    sections = load_config(TINY).sections() | {"model": model}
     del sections["optimizer"], sections["ddp"]
     keys = {f"{section}.{key}" for section, names in sections.items() for key in names}
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "configuration.md").read_text(), re.M)

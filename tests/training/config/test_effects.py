@@ -12,6 +12,7 @@ from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import load_config
 from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.megatron_config import MODEL_OPTIONS, build_megatron_config
+from moe_plugin.training.stack import find_stack
 from tests.support.fields import COMPANY, FIELDS, other_values, outcome
 from tests.support.ranks import on_ranks
 from tests.support.training import PP, TINY
@@ -47,11 +48,60 @@ def test_a_switch_with_no_effect_is_refused_unless_it_has_its_default():
             built(f"{key}={not default}")
 
 
-def test_a_field_that_tunes_what_is_off_draws_a_warning(caplog):
-    built("optimizer.hysteresis=4", "model.fp16=true")
+def test_an_idle_setting_of_speed_alone_draws_a_warning(caplog):
+    built("ddp.bucket_size=4", "ddp.overlap_grad_reduce=true")
     assert not caplog.messages
-    built("optimizer.hysteresis=4")
-    assert caplog.messages == ["optimizer.hysteresis has no effect without fp16"]
+    built("ddp.bucket_size=4")
+    assert caplog.messages == ["ddp.bucket_size has no effect without ddp.overlap_grad_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "feature"),
+    [
+        ("model.yarn_rotary_scaling_factor=4", "model.position_embedding_type=YaRN"),
+        ("model.kv_lora_rank=32", "model.multi_latent_attention=true"),
+        ("model.window_attn_skip_freq=2", "model.window_size=[3,0]"),
+        ("model.moe_router_num_groups=2", "model.moe_router_group_topk=1"),
+        ("model.moe_shared_expert_gate=true", "model.moe_shared_expert_intermediate_size=32"),
+        ("model.moe_token_drop_policy=position", "model.moe_expert_capacity_factor=1"),
+        ("model.first_last_layers_bf16=true", "experts.fp8=blockwise"),
+        ("optimizer.hysteresis=4", "optimizer.params_dtype=float16"),
+        ("optimizer.loss_scale=4", "model.bf16=true"),
+        ("ddp.reduce_scatter_with_fp32_accumulation=1", "optimizer.use_distributed_optimizer=1"),
+        (
+            "training.lr_wsd_decay_style=cosine",
+            "training.lr_decay_style=WSD training.lr_wsd_decay_steps=5",
+        ),
+    ],
+)
+def test_a_numerics_setting_is_refused_without_its_feature(setting, feature):
+    key = setting.partition("=")[0]
+    assert built(setting, *feature.split()).ignored == []
+    with pytest.raises(SettingError, match=f"{key} has no effect without .* or remove {key}"):
+        built(setting)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "switch"),
+    [
+        ("model.rotary_base", 500, "model.position_embedding_type=none"),
+        ("model.moe_aux_loss_coeff", 0.1, "model.moe_router_load_balancing_type=none"),
+        ("model.glu_linear_offset", 1, "model.gated_linear_unit=false"),
+    ],
+)
+def test_only_a_later_override_may_turn_a_settings_feature_off(key, value, switch):
+    assert built(f"{key}={value}", switch).ignored == [key]
+    for overrides in ((switch, f"{key}={value}"), (f"{key}={value}", switch, f"{key}={value}")):
+        with pytest.raises(SettingError, match=f"{key} has no effect without"):
+            built(*overrides)
+
+
+@pytest.mark.parametrize("impl", [(), ("model.transformer_impl=local",)])
+def test_fp8_for_the_whole_model_is_refused_without_transformer_engines_layers(impl):
+    if not (impl or find_stack().no_te):
+        pytest.skip("Transformer Engine's layers run here")
+    with pytest.raises(SettingError, match=r"use experts\.fp8=blockwise_hybrid in place of model"):
+        built("model.fp8=hybrid", "model.fp8_recipe=blockwise", *impl)
 
 
 @pytest.mark.parametrize(
@@ -90,4 +140,4 @@ def test_a_field_that_is_accepted_is_read_and_trains(tmp_path_factory, key):
         ranks = 2 if "parallel_size=" in " ".join(overrides) else 1
         found = on_ranks(ranks, outcome_in, tmp_path_factory.mktemp("run"), key, *overrides)
         unread = key.partition(".")[2] in " ".join(_UNREAD.values()).split()
-        assert set(found) != {"ignored"} or unread, value
+        assert set(found) == {"ignored" if unread else "read"}, (value, found)

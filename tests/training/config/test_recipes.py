@@ -90,6 +90,7 @@ def scaled_down(name):
     return [
         *(f"model.{key}={size}" for key, size in sizes.items() if key in model),
         "optimizer.lr=3e-3",  # so that one step shows in the loss
+        "data.blend=sample-text",
         "data.sequence_length=16",
         "training.micro_batch_size=1",
         "training.global_batch_size=4",
