@@ -25,7 +25,7 @@ UNEVEN_PIPELINE = (
 )
 
 
-def check_splits(model: TransformerConfig, vocab_size: int, sequence_length: int) -> None:
+def check_splits(model: TransformerConfig, sequence_length: int) -> None:
     """Refuse a layout that no number of ranks can run."""
 
     def split(name: str, *over: str, size: int | None = None) -> None:
@@ -44,7 +44,6 @@ def check_splits(model: TransformerConfig, vocab_size: int, sequence_length: int
         split("model.q_lora_rank", tensor)
         split("model.kv_lora_rank", tensor)
         split("model.qk_pos_emb_head_dim", tensor)
-    split("model.vocab_size", tensor, size=vocab_size)
     split("data.sequence_length", tensor, size=sequence_length)
     if not all(has_experts(model)):
         split("model.ffn_hidden_size", tensor)

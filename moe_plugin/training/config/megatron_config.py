@@ -16,7 +16,6 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from pydantic import Field, PositiveInt
 
 from moe_plugin.errors import SettingError
-from moe_plugin.megatron.compat.mathematics import repair_chunked_losses
 from moe_plugin.megatron.precision import recipe_named
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.attention import Latent, Yarn, latent_fields
@@ -96,7 +95,7 @@ def build_megatron_config(
     _fit_to_stack(model, ddp)
     model_fp8 = _take_fp8(model)
     # Every sample here is full, so the mean of a token is the same either way. Megatron's other way
-    # of taking it would scale the auxiliary losses wrongly (0.16 to 0.21).
+    # of taking it would scale the auxiliary losses wrongly (before 0.19).
     per_token_loss = model.pop("calculate_per_token_loss", False)
     if not torch.cuda.is_available():
         # On gloo, 0.16 mixes up the batched sends of an interleaved pipeline, with no error.
@@ -104,8 +103,7 @@ def build_megatron_config(
 
     with megatron_refusals("model"):
         transformer = _transformer_config(model)
-    check_splits(transformer, gpt.vocab_size, config.data.sequence_length)
-    repair_chunked_losses(transformer)
+    check_splits(transformer, config.data.sequence_length)
     vars(transformer).update(asdict(yarn) if is_yarn else {})
     megatron = MegatronConfig(
         transformer,

@@ -42,7 +42,6 @@ def batch_size(ranks, *overrides):
         (2, (*INTERLEAVED, "model.num_layers=6"), "times model.virtual_pipeline_model_parallel"),
         (2, (*SPLIT, "model.num_attention_heads=1"), "num_attention_heads (1) must be a multiple"),
         (1, ("model.num_query_groups=3",), UNEVEN_GROUPS),
-        (2, (*SPLIT, "model.vocab_size=257"), "model.vocab_size=257 is not a multiple of"),
         (2, (*SPLIT, "data.sequence_length=63"), "data.sequence_length=63 is not a multiple of"),
         (2, (*SPLIT, "model.moe_ffn_hidden_size=63"), "moe_ffn_hidden_size=63 is not a multiple"),
         (2, (*SPLIT, "model.moe_shared_expert_intermediate_size=9"), "size=9 is not a multiple"),

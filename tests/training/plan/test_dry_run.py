@@ -55,7 +55,7 @@ def measure_here(folder, *overrides):
     """One real step, and then the plan for it."""
     from megatron.core import parallel_state
 
-    from moe_plugin.megatron.compat.repairs import member_optimizers
+    from moe_plugin.megatron.compat.optimizer_state import member_optimizers
 
     runs, weights = [], set()
 
