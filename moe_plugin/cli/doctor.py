@@ -65,9 +65,9 @@ def _configured_layer(path: Path, device: torch.device) -> tuple[Problem, Needs,
     config = load_config(path)
     prepare_for_megatron()
     from moe_plugin.megatron import settings
-    from moe_plugin.training.config.megatron_config import build_megatron_config
+    from moe_plugin.training.config.saved_runs import megatron_config_of_run
 
-    megatron = build_megatron_config(config)
+    megatron = megatron_config_of_run(config)
     model = megatron.transformer
     problem = Problem(
         model.num_moe_experts // model.expert_model_parallel_size,

@@ -66,7 +66,8 @@ def run(options: argparse.Namespace) -> int:
     from moe_plugin.training.config.saved_runs import require_data
     from moe_plugin.training.loop import train
 
-    require_data(config)
+    if not (options.validate and isinstance(config.data.validation, str | list)):
+        require_data(config)
     train(config, options.validate)
     return 0
 

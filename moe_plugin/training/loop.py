@@ -15,7 +15,8 @@ from moe_plugin.training import checkpoint, provenance, ranks, run_folder
 from moe_plugin.training.checkpoint import Progress, compatibility, folders
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.layout import global_batch_size
-from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
+from moe_plugin.training.config.megatron_config import MegatronConfig
+from moe_plugin.training.config.saved_runs import megatron_config_of_run
 from moe_plugin.training.data.corpus import Corpus, open_corpora
 from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
 from moe_plugin.training.metrics.auxiliary_losses import AuxiliaryLosses, auxiliary_losses
@@ -41,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 def train(config: Config, weights_to_validate: str | None = None) -> None:
     config, origin = completed(config, weights_to_validate)
-    megatron = build_megatron_config(config)
+    megatron = megatron_config_of_run(config, origin and origin.checkpoint)
     logger.info("%s", find_stack().describe(megatron.transformer.transformer_impl))
     with ranks.world(), ranks.model_parallel(megatron.transformer):
         if not (weights_to_validate and origin):

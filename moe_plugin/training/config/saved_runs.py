@@ -27,7 +27,7 @@ def lacks_data(config: Config) -> bool:
     )
 
 
-def megatron_config_of_run(config: Config, source: Path | None) -> MegatronConfig:
+def megatron_config_of_run(config: Config, source: Path | None = None) -> MegatronConfig:
     return build_megatron_config(config, functools.partial(was_ignored_before, config, source))
 
 
