@@ -35,8 +35,7 @@ COMPANY = {
     "model.num_layers=4",  # so that some are in FP8
     "model.batch_p2p_comm": f"{PP} model.batch_p2p_comm=true",
     "model.sequence_parallel": " ".join([*TP, "model.add_bias_linear=false"]),
-    "pipeline parallelism": f"{PP} model.num_layers=4 "
-    "model.virtual_pipeline_model_parallel_size=2",
+    "pipeline parallelism": f"{PP} model.num_layers=4 model.virtual_pipeline_model_parallel_size=2",
     "model.overlap_moe_expert_parallel_comm": f"{EP} model.bf16=true "
     "model.overlap_moe_expert_parallel_comm=true",
     "model.recompute_granularity=full": "model.recompute_granularity=full "

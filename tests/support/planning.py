@@ -11,3 +11,9 @@ def plan_here(name, *overrides, ranks=None):
     if distributed.is_initialized():
         distributed.destroy_process_group()  # a dry run makes its own
     return plan_run(load_config(name, overrides), ranks)
+
+
+def bytes_without_te(stages):
+    """The fullest rank's memory after a plain pip install. Transformer Engine only lowers it."""
+    assert all(stage.attention_scores > 0 for stage in stages)
+    return max(sum(stage.state) + stage.activations + stage.attention_scores for stage in stages)

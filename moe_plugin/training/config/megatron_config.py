@@ -28,6 +28,8 @@ from moe_plugin.training.stack import find_stack
 
 logger = logging.getLogger(__name__)
 
+_SHORT_SEQUENCE = 1024
+
 
 @dataclass(frozen=True)
 class GPTOptions:
@@ -93,6 +95,7 @@ def build_megatron_config(
     _check_architecture(model, gpt)
     _check_balancing(model)
     _fit_to_stack(model, ddp)
+    _recompute_long_attention(model, config.data.sequence_length)
     model_fp8 = _take_fp8(model)
     # Every sample here is full, so the mean of a token is the same either way. Megatron's other way
     # of taking it would scale the auxiliary losses wrongly (before 0.19).
@@ -293,6 +296,13 @@ def _fit_to_stack(model: dict[str, Any], ddp: dict[str, Any]) -> None:
     if on_te and model.get("delay_wgrad_compute"):
         # TE's dense linears delay their wgrads too, and DDP would reduce before they have run.
         _share("delay_wgrad_compute", model, ddp, "model", "ddp")
+
+
+def _recompute_long_attention(model: dict[str, Any], sequence_length: int) -> None:
+    """The local attention is not fused, and its scores would dwarf all other activations."""
+    is_chosen = any("recompute" in key for key in model) or model.get("cpu_offloading")
+    if model["transformer_impl"] == "local" and sequence_length > _SHORT_SEQUENCE and not is_chosen:
+        model.update(recompute_granularity="selective", recompute_modules=["core_attn"])
 
 
 def _take_fp8(model: dict[str, Any]) -> str | None:

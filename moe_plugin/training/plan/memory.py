@@ -59,6 +59,8 @@ def activation_bytes(
     has_experts = layout.has_experts(model)
     scores = 0 if fused_attention else config.data.sequence_length
     kept, recomputed = 0.0, 0.0
+    if "core_attn" in _recomputed_modules(model):  # One layer's scores exist at a time.
+        recomputed = _score_bytes(model, scores)
     for chunk in chunks:
         numbers = [layer.layer_number for layer in chunk.decoder.layers]
         layers = [_layer_bytes(model, has_experts[n - 1], scores, config.experts) for n in numbers]
@@ -79,7 +81,7 @@ def _layer_bytes(
 ) -> float:
     """For one token, which attends with this many stored scores in each head."""
     width, hidden = model.params_dtype.itemsize, model.hidden_size
-    dropped = model.recompute_modules if model.recompute_granularity == "selective" else ()
+    dropped = _recomputed_modules(model)
     queries = model.num_attention_heads * model.kv_channels
     keys = model.num_query_groups * model.kv_channels
     halves = 2 if model.gated_linear_unit else 1
@@ -93,10 +95,6 @@ def _layer_bytes(
     else:
         elements += queries + keys  # V is a view, and so keeps Q and K as they were before RoPE
     in_fp32 = 0
-    if scores and "core_attn" not in dropped:
-        elements += 2 * (queries - keys)  # K and V, repeated for each head
-        elements += model.num_attention_heads * scores if width < _FP32 else 0
-        in_fp32 += model.num_attention_heads * scores
     if not has_experts:
         elements += 0 if "mlp" in dropped else 2 * halves * model.ffn_hidden_size
     elif "moe" not in dropped:
@@ -111,7 +109,21 @@ def _layer_bytes(
         in_fp32 += 2 * model.num_moe_experts  # the router's logits and scores
         if "shared_experts" not in dropped:
             elements += 2 * halves * (model.moe_shared_expert_intermediate_size or 0)
-    return elements * width + in_fp32 * _FP32
+    attention = 0 if "core_attn" in dropped else _score_bytes(model, scores)
+    return elements * width + in_fp32 * _FP32 + attention
+
+
+def _score_bytes(model: TransformerConfig, scores: int) -> int:
+    """What attention keeps for one token only because it is not fused."""
+    if not scores:
+        return 0
+    width, heads = model.params_dtype.itemsize, model.num_attention_heads
+    repeated = 2 * (heads - model.num_query_groups) * model.kv_channels  # K and V, for each head
+    return repeated * width + heads * scores * (_FP32 + (width if width < _FP32 else 0))
+
+
+def _recomputed_modules(model: TransformerConfig) -> list[str]:
+    return model.recompute_modules if model.recompute_granularity == "selective" else []
 
 
 def _recomputed_groups(model: TransformerConfig, layers: list[float]) -> list[float]:

@@ -254,6 +254,19 @@ def test_a_number_from_the_environment_is_a_number(monkeypatch):
     assert (model.moe_layer_freq, model.moe_aux_loss_coeff) == (2, 0.01)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "granularity"),
+    [
+        ("data.sequence_length=1024", None),
+        ("data.sequence_length=2048", "selective"),
+        ("data.sequence_length=2048 model.recompute_granularity=null", None),
+    ],
+)
+def test_unfused_attention_over_long_sequences_is_recomputed(overrides, granularity):
+    model = megatron_config("model.transformer_impl=local", *overrides.split()).transformer
+    assert model.recompute_granularity == granularity
+
+
 def test_a_file_changes_its_bases_key_by_key(tmp_path, monkeypatch):
     (tmp_path / "team").mkdir()
     (tmp_path / "team" / "shared.yaml").write_text(

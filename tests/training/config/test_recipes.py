@@ -8,7 +8,7 @@ from moe_plugin import GroupedMLP
 from moe_plugin.training.config import load_config
 from moe_plugin.training.config.recipes import recipes
 from tests.support import exhaustive
-from tests.support.planning import plan_here
+from tests.support.planning import bytes_without_te, plan_here
 from tests.support.ranks import on_ranks
 from tests.support.training import checkpoint, read_metrics
 
@@ -61,9 +61,7 @@ def test_a_recipe_leaves_a_quarter_of_its_gpus_free(sizes, name):
     _, ranks, stages = sizes[name]
     assert ranks == HARDWARE[name][0]
     assert f"for {ranks if ranks > 1 else 'one'} GPU" in recipes()[name].read_text()
-    without_te = name == "small"  # as a plain pip install runs it
-    most = max(sum(s.state) + s.activations + without_te * s.attention_scores for s in stages)
-    assert most < 0.75 * HARDWARE[name][1] * 2**30
+    assert bytes_without_te(stages) < 0.75 * HARDWARE[name][1] * 2**30
 
 
 def scaled_down(name):

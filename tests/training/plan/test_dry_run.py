@@ -16,7 +16,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.training.plan.text import describe
 from tests.support import exhaustive
 from tests.support.planning import plan_here
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RankError, on_ranks
 from tests.support.training import EP, LATENT, PP, SMALL, TINY, TP, refusal_here, train_here
 
 BF16 = "model.bf16=true"
@@ -24,6 +24,8 @@ SHARDED = "ddp.use_distributed_optimizer=true"
 NO_BIAS = "model.add_bias_linear=false"
 FOUR_LAYERS = "model.num_layers=4"
 RECOMPUTED = (FOUR_LAYERS, "model.recompute_granularity=full", "model.recompute_num_layers=2")
+# Long enough that attention is recomputed by default.
+LONG = ("data.sequence_length=1040", "training.micro_batch_size=1", "training.global_batch_size=1")
 # Wide enough that the router's indices and the like are a small part, as in a real model.
 WIDER = (
     "model.hidden_size=256",
@@ -93,6 +95,7 @@ def measure_here(folder, *overrides):
         exhaustive(2, (BF16, *TP, NO_BIAS, "model.moe_shared_expert_intermediate_size=128")),
         (2, (PP, "model.share_embeddings_and_output_weights=true", "model.moe_layer_freq=2")),
         exhaustive(4, (BF16, EP, SHARDED)),
+        pytest.param(1, LONG, marks=pytest.mark.slow),
         exhaustive(1, (BF16, *LATENT)),
         exhaustive(2, (PP, FOUR_LAYERS, "model.virtual_pipeline_model_parallel_size=2")),
         exhaustive(2, (EP, SHARDED, "experts.backend=megatron", "experts.layout=per_expert")),
@@ -167,6 +170,7 @@ def test_it_refuses_in_the_words_of_the_real_run(tmp_path):
         "training.global_batch_size=7",
         "model.gated_linear_unit=false",
         "model.batch_invariant_mode=true",
+        "model.yarn_beta_fast=16",
         "experts.backend=megatron experts.delay_wgrad=true",
     ]
     real, dry = on_ranks(1, refusals_here, tmp_path, cases)[0]
@@ -222,3 +226,10 @@ def unchecked_here(*overrides):
 )
 def test_recipes_that_need_transformer_engine_are_listed_as_unchecked(overrides):
     assert on_ranks(1, unchecked_here, *overrides) == [[overrides[0]]]
+
+
+def test_settings_that_only_the_runs_machine_can_honour_are_planned():
+    fp8 = ("model.fp8=e4m3", "model.fp8_recipe=blockwise", "model.first_last_layers_bf16=true")
+    assert on_ranks(1, unchecked_here, *fp8) == [["Transformer Engine for model.fp8"]]
+    with pytest.raises(RankError, match=r"model\.fp8 needs Transformer Engine's layers"):
+        on_ranks(1, unchecked_here, *fp8, "model.transformer_impl=local")
