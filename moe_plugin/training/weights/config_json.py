@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import pydantic
 import transformers
@@ -90,7 +91,7 @@ def with_defaults(family: Family, written: Json, path: Path) -> Json:
     return family.defaults | renamed | config
 
 
-def _check_value(path: Path, key: str, value: object, kind: object) -> None:
+def _check_value(path: Path, key: str, value: object, kind: Any) -> None:
     try:
         pydantic.TypeAdapter(kind, config=_STRICT).validate_python(value, strict=True)
     except pydantic.ValidationError as error:

@@ -20,7 +20,6 @@ def exported_config(
     wanted = family.to_config(model)
     rope = wanted.pop("rope_parameters")
     config, current = _starting_point(family, source)
-    context = config.get("max_position_embeddings", current.get("max_position_embeddings", 0))
     if not current or differences(model, family.to_model(current)):
         config |= {key: value for key, value in wanted.items() if current.get(key, ...) != value}
 
@@ -28,7 +27,7 @@ def exported_config(
         config = {key: value for key, value in config.items() if key not in _ROPE}
         stretched = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
         length = max(length, int(stretched))
-    if length > context:
+    if length > (current | config).get("max_position_embeddings", 0):
         config["max_position_embeddings"] = length
         if rope["rope_type"] == "yarn":  # whose defaults follow that key
             config = {key: value for key, value in config.items() if key not in _ROPE}

@@ -20,7 +20,7 @@ TOKENIZER_FILES = (
     *("chat_template.*", "tokenization_*.py", "tiktoken.model"),
 )
 # What a run keeps of its source, for its export. The code is copied and never run.
-DESCRIPTION_FILES = COMPANIONS = (
+DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "configuration_*.py", "modeling_*.py"),
     *TOKENIZER_FILES,
 )

@@ -12,6 +12,8 @@ import transformers
 from safetensors.torch import save_file
 
 from moe_plugin.errors import SettingError
+from moe_plugin.training.config import load_config
+from moe_plugin.training.weights.origin import completed
 from moe_plugin.training.weights.published import Published, read_config, training_defaults
 from moe_plugin.training.weights.tensors import EMBEDDING, OUTPUT_LAYER
 from tests.support.families import FAMILIES
@@ -224,6 +226,14 @@ def test_values_that_cannot_be_trained_are_refused_by_name(source, tmp_path):
     assert f"inf holds {O} with a NaN or an infinity" in inf
     assert f"{O} with the magnitude 100000, which torch.float16 cannot hold" in large
     assert f"{O} as (32, 48), but in this model it is (32, 64)" in narrow
+
+
+def test_safetensors_win_over_a_pickled_checkpoint_in_the_same_folder(source):
+    source("mixtral")
+    for name in (".metadata", "metadata.json", "common.pt", "pytorch_model.bin"):
+        (IN / name).write_text("Unpickling this would fail.")
+    _, origin = completed(load_config(CONFIG, ["training.init_from=in"]))
+    assert isinstance(origin.open(), Published)
 
 
 @pytest.mark.parametrize("stored", ["different", "equal", "embedding alone", "head alone"])
