@@ -10,16 +10,17 @@ import functools
 from collections.abc import Callable
 
 import torch
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from moe_plugin.errors import SettingError
 
 _Routing = Callable[..., tuple[Tensor, Tensor]]
 
 
-def balance_across_layers(model: nn.Module) -> None:
+def balance_across_layers(model: GPTModel) -> None:
     """Put this loss in the place of each router's own `aux_loss`."""
     config = model.config
     if config.moe_router_load_balancing_type != "aux_loss" or not config.moe_aux_loss_coeff:

@@ -67,6 +67,11 @@ def _balancing(family: Family, config: Json, stated: Model) -> Model:
     asked = stated.get(_ACROSS_LAYERS) or "aux_loss" in str(stated.get(_BALANCING))
     layers = sum(canonical(family.to_model(config))["moe_layer_freq"])
     coefficient = config.get("router_aux_loss_coef")
+    if asked and not coefficient and _COEFFICIENT not in stated:
+        raise SettingError(
+            f"model.{_BALANCING}={stated.get(_BALANCING, 'aux_loss')} has no coefficient, as "
+            f"transformers has no balancing loss for this model; set model.{_COEFFICIENT}."
+        )
     if not (coefficient and layers and (asked or config["output_router_logits"])):
         return {_BALANCING: "none", _COEFFICIENT: 0}
     # Megatron sums over the layers and divides by top-k. transformers does neither.
