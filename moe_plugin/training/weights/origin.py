@@ -53,7 +53,7 @@ class Origin:
             checkpoint.require_undamaged(self.checkpoint)
             return Saved(self.checkpoint)
         path = Path(self.name).expanduser()
-        shards = (*published.DESCRIPTION_FILES, "model*.safetensors", "model*.index.json")
+        shards = (*published.DESCRIPTION_FILES, *published.WEIGHT_FILES)
         return published.Published(path if path.exists() else _download(self.name, shards))
 
 

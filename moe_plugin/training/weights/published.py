@@ -24,6 +24,8 @@ DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "configuration_*.py", "modeling_*.py"),
     *TOKENIZER_FILES,
 )
+_ADAPTER = "adapter_config.json"
+WEIGHT_FILES = ("model*.safetensors", INDEX, _ADAPTER)
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _BALANCING, _COEFFICIENT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"
 _ACROSS_LAYERS = "moe_aux_loss_across_layers"
@@ -93,10 +95,10 @@ class Published(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         config, model = read_config(folder)
-        if (folder / "adapter_config.json").exists():
+        if (folder / _ADAPTER).exists():
             raise SettingError(
                 f"{folder} holds a PEFT adapter, which transformers would apply; merge it into "
-                "the weights, or name a folder without adapter_config.json."
+                f"the weights, or name a folder without {_ADAPTER}."
             )
         self._family, self._model = FAMILIES[config["model_type"]], canonical(model)
         self._files = TensorFiles(folder, config.get("quantization_config"))

@@ -16,6 +16,7 @@ from moe_plugin.training.config import load_config
 from moe_plugin.training.weights.origin import completed
 from moe_plugin.training.weights.published import Published, read_config, training_defaults
 from moe_plugin.training.weights.tensors import EMBEDDING, OUTPUT_LAYER
+from tests.support import exhaustive
 from tests.support.families import FAMILIES
 from tests.support.ranks import on_ranks
 from tests.support.training import made_once, refusal_here
@@ -109,7 +110,7 @@ def test_a_config_that_cannot_be_followed(source, family, changes, message):
         Published(IN)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [f if f == "mixtral" else exhaustive(f) for f in FAMILIES])
 def test_any_malformed_value_gives_a_message_or_a_model(source, family):
     source(family)
     path, refused = IN / "config.json", set()
@@ -234,6 +235,22 @@ def test_safetensors_win_over_a_pickled_checkpoint_in_the_same_folder(source):
         (IN / name).write_text("Unpickling this would fail.")
     _, origin = completed(load_config(CONFIG, ["training.init_from=in"]))
     assert isinstance(origin.open(), Published)
+
+
+def test_an_adapter_on_the_hub_is_refused_too(source, monkeypatch):
+    source("mixtral")
+    (IN / "adapter_config.json").write_text("{}")
+    Path("cache").mkdir()
+
+    def download(name, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in IN.glob(pattern)):
+            shutil.copy(path, "cache")
+        return "cache"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    _, origin = completed(load_config(CONFIG, ["training.init_from=owner/model"]))
+    with pytest.raises(SettingError, match="holds a PEFT adapter"):
+        origin.open()
 
 
 @pytest.mark.parametrize("stored", ["different", "equal", "embedding alone", "head alone"])
