@@ -34,7 +34,8 @@ def export(
 ) -> tuple[Path, Family]:
     """Returns the checkpoint that it took, and the family."""
     require_transformers_5()
-    _require_free(output)
+    if os.path.lexists(output):
+        raise SettingError(f"{output} exists; remove it, or choose another --output.")
     if not (folder := find_checkpoint(path)):
         raise SettingError(f"{path} holds no checkpoint; name a run folder, or one of its iter_*.")
     try:
@@ -74,11 +75,6 @@ def _write_model(folder: Path, draft: Path, tokenizer: str | None, shard_bytes: 
     write_json(config_path, config)
     _write_shards(_tensors(weights, rules, model), draft, shard_bytes)
     return family
-
-
-def _require_free(output: Path) -> None:
-    if os.path.lexists(output):
-        raise SettingError(f"{output} exists; remove it, or choose another --output.")
 
 
 def _check_routing(written: Model) -> None:

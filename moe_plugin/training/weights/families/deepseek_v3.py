@@ -1,5 +1,4 @@
 """DeepSeek-V3: latent attention, shared experts, and sigmoid routing in groups, with a bias."""
-# ruff: noqa: RUF012  (the tables are constants)
 
 from collections.abc import Collection, Iterator
 from typing import Any

@@ -1,5 +1,4 @@
 """What the model families share. Each one's own file states only how it differs."""
-# ruff: noqa: RUF012  (the tables are constants)
 
 from collections.abc import Collection, Iterator
 from typing import Any, Literal

@@ -1,5 +1,4 @@
 """gpt-oss: biases, attention sinks, a clamped GLU, and windows layer by layer."""
-# ruff: noqa: RUF012  (the tables are constants)
 
 from collections.abc import Iterator
 from typing import Any, Literal

@@ -1,5 +1,4 @@
 """Mixtral: the plainest family, but for the names of its experts."""
-# ruff: noqa: RUF012  (the tables are constants)
 
 from typing import Literal
 

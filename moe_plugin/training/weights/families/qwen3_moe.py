@@ -1,5 +1,4 @@
 """Qwen3-MoE: a norm on each head's queries and keys, and optional dense layers."""
-# ruff: noqa: RUF012  (the tables are constants)
 
 from typing import Literal
 
