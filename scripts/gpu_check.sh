@@ -188,6 +188,9 @@ for part in "${parts[@]}"; do
     124 | 137) verdict='TIMED OUT' failed=1 ;;
     *) verdict=FAILED failed=1 ;;
   esac
+  if [[ $verdict == passed && $(tail -n 1 "$out/$part.log") =~ ^=+\ [0-9]+\ skipped ]]; then
+    verdict='ALL SKIPPED' # pytest exits with 0 although it checked nothing
+  fi
   lines=25
   [[ $part == bench-* ]] || { lines=1; write_json "$part" "$verdict" $((SECONDS - started)); }
   printf '%-20s %s in %d s\n' "$part" "$verdict" $((SECONDS - started)) | tee -a "$out/summary.txt"

@@ -49,6 +49,16 @@ def test_a_part_leaves_json_and_one_archive_holds_everything(tmp_path):
         assert sorted(archive.getnames()) == ["summary.txt", "test-cuda.json", "test-cuda.log"]
 
 
+@pytest.mark.parametrize(
+    ("counts", "verdict"), [("2 skipped", "ALL SKIPPED"), ("1 passed, 2 skipped", "passed")]
+)
+def test_a_part_that_ran_no_test_has_not_passed(tmp_path, counts, verdict):
+    body = f'case "$*" in *pytest*) echo "== {counts} in 3s ==" ;; *) echo True True H100 ;; esac'
+    gpu_check(tmp_path, "test-megatron-graphs", python=fake_python(tmp_path, body))
+    result = json.loads((tmp_path / "results" / "test-megatron-graphs.json").read_text())
+    assert result["verdict"] == verdict
+
+
 @pytest.mark.exhaustive
 def test_rehearsal(tmp_path):
     done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "all")
