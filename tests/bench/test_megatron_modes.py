@@ -3,6 +3,7 @@
 import pytest
 import torch
 import yaml
+from torch.nn.modules.module import register_module_forward_hook
 
 from moe_plugin.bench.contestants.stock import stacked_place
 from moe_plugin.bench.results import Task
@@ -53,15 +54,16 @@ def race_a_rival():
     rivals._RIVALS["liger"], missing = (kernel, ""), rivals.missing
     shape = Shape(64, 32, 8, 256)
     rivals.missing = lambda name: name != "liger" and missing(name)
-    return call_in(
-        "layer",
-        "race",
-        Task("tiny", shape, torch.float32, 1, ["torch"], rivals.RIVALS, None),
-    )
+    task = Task("tiny", shape, torch.float32, 1, ["torch"], rivals.RIVALS, layout="per_expert")
+    names = set()
+    with register_module_forward_hook(lambda module, *_: names.update(module.state_dict())):
+        return call_in("layer", "race", task), names
 
 
-def test_rivals_race_behind_the_same_router():
-    [(ours, liger, sonicmoe, *theirs)] = on_ranks(1, race_a_rival)
+def test_rivals_race_behind_the_same_router_and_we_in_the_layout_asked_for():
+    [((ours, liger, sonicmoe, *theirs), parameter_names)] = on_ranks(1, race_a_rival)
+    assert "experts.linear_fc1.weight7" in parameter_names
+    assert ours.relative_error < 1e-5
     assert (liger.failure, list(ours.speedup)) == (
         None,
         ["liger", "transformers", "transformers_eager"],

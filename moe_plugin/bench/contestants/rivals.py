@@ -83,7 +83,7 @@ def moe_layer(name: str, work: Workload) -> Any:
         raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
     if not suit(work):
         raise SettingError(f"{name} is compared only on plain SwiGLU; use another shape.")
-    layer, (run, _) = stock.moe_layer("torch", work), _RIVALS[name]
+    layer, (run, _) = stock.moe_layer("torch", work, layout="stacked"), _RIVALS[name]
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
 
     def forward(tokens: Tensor, routing: Any, probs: Tensor) -> tuple[Tensor, None]:

@@ -38,7 +38,7 @@ def top_k(work: Workload) -> int:
     return min(max(work.shape.num_experts // 4, 1), 8)
 
 
-def moe_layer(name: str, work: Workload) -> Any:
+def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
     """`name` is one of `STOCK`, or one of our backends. The router is left uninitialised."""
     if reason := missing(name if name in STOCK else "sequential"):
         raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
@@ -56,7 +56,7 @@ def moe_layer(name: str, work: Workload) -> Any:
     )
     backend, fp8 = name.removesuffix(FP8_SUFFIX), work.fp8 if name.endswith(FP8_SUFFIX) else None
     if name not in STOCK:
-        spec = with_fused_experts(spec, backend, layout="stacked", fp8=fp8)
+        spec = with_fused_experts(spec, backend, layout=layout or work.layout, fp8=fp8)
     layer = (
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     )
