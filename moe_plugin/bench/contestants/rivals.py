@@ -86,7 +86,7 @@ def moe_layer(name: str, work: Workload) -> Any:
     layer, (run, _) = stock.moe_layer("torch", work, layout="stacked"), _RIVALS[name]
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
 
-    def forward(tokens: Tensor, routing: Any, probs: Tensor) -> tuple[Tensor, None]:
+    def forward(tokens: Tensor, _: None, probs: Tensor, routing: Any) -> tuple[Tensor, None]:
         return run(tokens, routing.indices, probs, *weights), None
 
     layer.experts.forward = forward
