@@ -1,8 +1,6 @@
 """What a step takes besides time: memory and launches."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,7 +23,7 @@ def allocated(function: Callable[[], Any], device: torch.device) -> Allocated:
         _result = function()
         held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
         return Allocated(held - before, peak - before)
-    with _quiet(), profiler.profile(profile_memory=True) as profile:
+    with profiler.profile(profile_memory=True) as profile:
         _result = function()
     changes = [event for event in _events(profile) if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
@@ -38,7 +36,7 @@ def launches(function: Callable[[], Any]) -> int | None:
 
     The profiler slows every later launch of the process, so call this after all timing.
     """
-    with _quiet(), profiler.profile(use_device="cuda", use_kineto=True) as profile:
+    with profiler.profile(use_device="cuda", use_kineto=True) as profile:
         function()
     on_gpu = [event for event in _events(profile) if event.device_type() == DeviceType.CUDA]
     return sum(not event.is_user_annotation() for event in on_gpu) or None
@@ -46,16 +44,3 @@ def launches(function: Callable[[], Any]) -> int | None:
 
 def _events(profile: Any) -> list[Any]:
     return profile.kineto_results.events()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The profiler logs every start and stop from C++, between the lines of our table."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)

@@ -3,7 +3,6 @@
 import platform
 import statistics
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,10 @@ from moe_plugin import __version__
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Timed
+from moe_plugin.installed import version_on_record
 
 FP8_SUFFIX = "-fp8"
+_PACKAGES = ("triton", "megatron-core", "transformer-engine")
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,6 @@ def current_device() -> torch.device:
 
 
 def environment() -> dict[str, Any]:
-    def version(package: str) -> str | None:
-        return next((found.version for found in metadata.distributions(name=package)), None)
-
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -104,5 +102,5 @@ def environment() -> dict[str, Any]:
         "moe_plugin": __version__,
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        **{name: version(name) for name in ("triton", "megatron-core", "transformer-engine")},
+        **{name: version_on_record(name) for name in _PACKAGES},
     }

@@ -102,6 +102,7 @@ def _serve(pipe: Connection) -> None:
     global _pipe, _culprits
     _pipe = pipe
     warnings.filterwarnings("ignore", module=r"megatron\.")  # of the packages that it lacks
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
     hide_unusable_libraries()
     while True:
         try:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import math
 import sys
 from pathlib import Path
@@ -155,11 +154,9 @@ def _check(options: argparse.Namespace) -> None:
             raise SettingError(
                 "--tune writes a tile table; pass --output tiles.json, and no --peer or --chart."
             )
-    if (chart := options.chart) is not None:
-        if chart.suffix.lower() not in _CHART_FORMATS or not chart.parent.is_dir():
-            raise SettingError(
-                f"--chart {chart} cannot be written; name a {' or '.join(_CHART_FORMATS)} file in "
-                "a folder that exists."
-            )
-        if importlib.util.find_spec("matplotlib") is None:
-            raise SettingError("--chart needs Matplotlib; pip install matplotlib.")
+    chart = options.chart
+    if chart and (chart.suffix.lower() not in _CHART_FORMATS or not chart.parent.is_dir()):
+        raise SettingError(
+            f"--chart {chart} cannot be written; name a {' or '.join(_CHART_FORMATS)} file in a "
+            "folder that exists."
+        )

@@ -201,7 +201,6 @@ def test_launches_are_tabled_by_shape_and_contestant():
 
 
 def test_the_chart_names_everyone_who_was_timed(tmp_path):
-    pytest.importorskip("matplotlib")
     from moe_plugin.bench.chart import draw
 
     results = [*race().values(), Result("other", "balanced", "cuda", failure="lost")]
