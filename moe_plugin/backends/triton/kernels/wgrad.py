@@ -37,21 +37,47 @@ def wgrad_kernel(
 ) -> None:
     """dW[e] = grad_outputᵀ · inputs and db[e] = Σ bias_scale * grad_output. Either may be None."""
     if weight_grads is not None:
-        _weight_grads(
-            largest_first,
-            offsets,
-            grad_output,
-            grad_source,
-            inputs,
-            input_source,
-            weight_grads,
-            weight_slots,
-            E,
-            OUT,
-            IN,
-            ADD_TO_WEIGHT,
-            TILE,
-        )
+        TILES_M: tl.constexpr = (OUT + TILE.m - 1) // TILE.m
+        TILES_N: tl.constexpr = (IN + TILE.n - 1) // TILE.n
+        TILES: tl.constexpr = TILES_M * TILES_N
+        SLICES: tl.constexpr = TILE.slices
+        for turn in tl.range(turns(E * TILES), flatten=TILE.flatten):
+            expert, tile = weight_tile(largest_first, turn, E, TILES)
+            m, n = banded(tile, TILES_M, TILES_N, TILE.band)
+            start = tl.load(offsets + expert)
+            size = tl.load(offsets + expert + 1) - start
+
+            total = tl.full((TILE.m, TILE.n), 0, tl.float32)
+            # An empty expert takes one step over zeros, so the pipeline has no special case.
+            steps = tl.maximum(tl.cdiv(size, TILE.k), 1)
+            tl.assume(steps > 0)
+            for step in range(steps):
+                k = step * TILE.k
+                left = load_rows(
+                    grad_output,
+                    grad_source,
+                    start,
+                    size,
+                    k,
+                    m * TILE.m,
+                    OUT,
+                    TILE.k,
+                    TILE.m,
+                    TILE,
+                    TRANSPOSE=True,
+                )
+                right = load_rows(
+                    inputs, input_source, start, size, k, n * TILE.n, IN, TILE.k, TILE.n, TILE
+                )
+                total = tl.dot(left, right, total, input_precision="ieee")
+
+            slot = tl.load(weight_slots + expert)
+            for i in tl.static_range(SLICES):
+                column = n * TILE.n + i * (TILE.n // SLICES)
+                block = column_slice(total, i, SLICES)
+                store_weight_grad(
+                    weight_grads, slot, m * TILE.m, column, block, OUT, IN, ADD_TO_WEIGHT, TILE
+                )
     if bias_grads is not None:
         sum_bias_grads(
             offsets,
@@ -65,63 +91,6 @@ def wgrad_kernel(
             TILE.warps,
             grad_source,
         )
-
-
-@triton.jit
-def _weight_grads(
-    largest_first: tl.tensor,
-    offsets: tl.tensor,
-    grad_output: tl.tensor,
-    grad_source: tl.tensor,
-    inputs: tl.tensor,
-    input_source: tl.tensor,
-    grads: tl.tensor,
-    slots: tl.tensor,
-    E: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    TILES_M: tl.constexpr = (OUT + TILE.m - 1) // TILE.m
-    TILES_N: tl.constexpr = (IN + TILE.n - 1) // TILE.n
-    TILES: tl.constexpr = TILES_M * TILES_N
-    SLICES: tl.constexpr = TILE.slices
-    for turn in tl.range(turns(E * TILES), flatten=TILE.flatten):
-        expert, tile = weight_tile(largest_first, turn, E, TILES)
-        m, n = banded(tile, TILES_M, TILES_N, TILE.band)
-        start = tl.load(offsets + expert)
-        size = tl.load(offsets + expert + 1) - start
-
-        total = tl.full((TILE.m, TILE.n), 0, tl.float32)
-        # An empty expert takes one step over zeros, so the pipeline has no special case.
-        steps = tl.maximum(tl.cdiv(size, TILE.k), 1)
-        tl.assume(steps > 0)
-        for step in range(steps):
-            k = step * TILE.k
-            left = load_rows(
-                grad_output,
-                grad_source,
-                start,
-                size,
-                k,
-                m * TILE.m,
-                OUT,
-                TILE.k,
-                TILE.m,
-                TILE,
-                TRANSPOSE=True,
-            )
-            right = load_rows(
-                inputs, input_source, start, size, k, n * TILE.n, IN, TILE.k, TILE.n, TILE
-            )
-            total = tl.dot(left, right, total, input_precision="ieee")
-
-        slot = tl.load(slots + expert)
-        for i in tl.static_range(SLICES):
-            column = n * TILE.n + i * (TILE.n // SLICES)
-            block = column_slice(total, i, SLICES)
-            store_weight_grad(grads, slot, m * TILE.m, column, block, OUT, IN, ACCUMULATE, TILE)
 
 
 @triton.jit
