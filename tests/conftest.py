@@ -30,6 +30,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_sessionstart():
+    from tests.support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     from tests.support.thinning import thin

@@ -5,6 +5,7 @@ import gc
 import importlib
 
 from tests.support import te_source
+from tests.support.interpreter import speed_up_interpreter
 
 if setup := te_source.current_setup():  # before Megatron, which looks for it when imported
     te_source.load(setup)
@@ -16,4 +17,5 @@ for name in (
 ):
     with contextlib.suppress(ImportError):  # a rank that needs it will say why
         importlib.import_module(name)
+speed_up_interpreter()
 gc.freeze()  # or each rank's first collection copies the whole heap

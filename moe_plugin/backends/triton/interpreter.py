@@ -29,7 +29,6 @@ def repair_interpreter() -> None:
     _add_descriptor_reduce()
     _add_inline_fma()
     _allow_run_time_loop_bounds()
-    _patch_the_language_once_a_launch()
 
 
 def _convert_narrow_floats_with_torch() -> None:
@@ -103,20 +102,3 @@ def _allow_run_time_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_lang_tensor
-
-
-def _patch_the_language_once_a_launch() -> None:
-    """The interpreter does it again at every call of a helper, which is most of its time."""
-    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    scopes: dict[str, Any] = {}
-
-    def patch_lang(function: Any) -> Any:
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch_language(function)
-        return scopes[function.__module__]
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        scopes.clear()
-        return launch(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, call
