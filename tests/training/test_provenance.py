@@ -231,6 +231,7 @@ def test_a_run_cannot_prune_the_checkpoint_that_another_is_starting_from():
 
 def prepare_with(folder, letters):
     """Data of the same tokens, whatever the letters that the tokenizer spells them with."""
+    from moe_plugin.training.data.documents import Document
     from moe_plugin.training.data.token_files import write_tokens
     from moe_plugin.training.data.tokenizer import DocumentTokenizer
 
@@ -238,7 +239,8 @@ def prepare_with(folder, letters):
     model = {"type": "BPE", "vocab": vocabulary, "merges": []}
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "tokenizer.json").write_text(json.dumps({"added_tokens": [], "model": model}))
-    write_tokens([letters * 20] * 10, DocumentTokenizer(folder), Path(f"{folder}_data"))
+    documents = [Document(letters * 20, "a test")] * 10
+    write_tokens(documents, DocumentTokenizer(folder), Path(f"{folder}_data"))
 
 
 def mix_tokenizers():
