@@ -54,13 +54,6 @@ class DocumentTokenizer:
             raise SettingError(f"--tokenizer cannot encode this text: {error}") from error
         return encoded["input_ids"]
 
-    def save(self, folder: Path) -> dict[str, int | None]:
-        """Returns the ids that a model's config holds."""
-        self._encoder.eos_token = self.end_token
-        self._encoder.save_pretrained(folder)
-        names = ("bos_token_id", "eos_token_id", "pad_token_id")
-        return {name: getattr(self._encoder, name) for name in names}
-
 
 def tokenizer_fingerprint(source: str) -> str:
     """Equal for tokenizers that map text to the same ids, however they were saved.

@@ -39,12 +39,11 @@ def test_the_fingerprint_is_the_same_however_the_tokenizer_was_saved(tmp_path):
     PreTrainedTokenizerFast(
         tokenizer_object=for_chat, eos_token="</s>", chat_template="{{ messages }}"
     ).save_pretrained(tmp_path / "chat")
-    DocumentTokenizer(plain).save(tmp_path / "exported")
     older = json.loads(Path(plain).read_text())
     older["model"]["merges"] = [" ".join(pair) for pair in MERGES]
     (tmp_path / "older.json").write_text(json.dumps(older, sort_keys=True))
 
-    sources = ("plain.json", "chat", "exported", "older.json")
+    sources = ("plain.json", "chat", "older.json")
     fingerprints = {tokenizer_fingerprint(str(tmp_path / source)) for source in sources}
     assert fingerprints == {DocumentTokenizer(plain, end_token="a").fingerprint}
     # Data and checkpoints store it, so a later release must compute the same one.
