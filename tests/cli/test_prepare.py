@@ -403,7 +403,7 @@ def test_a_bad_line_is_named_before_any_tokenizing(content, message, monkeypatch
     ("content", "message"),
     [
         (b"a\n" * 50000 + b"Zo\xeb\n", "line 50001 is not UTF-8"),
-        ("ab".encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("ab".encode("utf-16-le"), "line 1 has a zero byte"),
     ],
     ids=["latin-1", "utf-16"],
 )

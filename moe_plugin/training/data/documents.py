@@ -191,7 +191,8 @@ def _chat_data(place: str) -> SettingError:
 def _require_utf8(path: Path, line_number: int, text: str) -> None:
     if found := _NOT_TEXT.search(text):
         line_number += text.count("\n", 0, found.start())
+        problem = "has a zero byte" if found[0] == "\0" else "is not UTF-8"
         raise SettingError(
-            f"{path}, line {line_number} is not UTF-8 text; convert the file to UTF-8 or, if it is "
+            f"{path}, line {line_number} {problem}; convert the file to UTF-8 text or, if it is "
             "compressed, end its name in .gz or .zst."
         )
