@@ -161,8 +161,9 @@ def install(native):
         setattr(cudnn, f"grouped_gemm_{name}_wrapper_sm100", _recorded(name, kernel))
     native.group_quantize = _group_quantize
     native.copy_data_ptrs_to_device = lambda tensors, _: tensors
-    pack = native.grouped_mlp_experimental.swizzle_scales_and_pack_ptrs_for_discrete_weights
-    pack.side_effect = lambda data, scales, *_: (data, scales, None)
+    native.grouped_mlp_experimental.swizzle_scales_and_pack_ptrs_for_discrete_weights = (
+        lambda data, scales, *_: (data, scales, None)
+    )
     other = native.quantize
     native.quantize = lambda tensor, quantizer, *rest: (
         quantize if type(quantizer).__name__ == "MXFP8Quantizer" else other

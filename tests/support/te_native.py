@@ -1,12 +1,12 @@
 """PyTorch stand-ins for the functions of `transformer_engine_torch` that the tests reach.
 
 They keep the native code's limits and bad habits: operands must be contiguous and aligned, and
-neither surplus rows nor the wgrad of an expert with no rows is written.
+neither padding rows nor the wgrad of an expert with no rows is written.
 """
 
 import enum
 import re
-from unittest import mock
+import types
 
 import torch
 
@@ -15,9 +15,33 @@ from tests.support import oracle, te_quantised
 _ALWAYS = {"DType": ["kFloat4E2M1"]}
 
 
+class _NoStandIn(type):
+    """A native name that TE may import, put in a table or use as a type, but may not call."""
+
+    def __getattr__(cls, member):
+        if member.startswith("_"):
+            raise AttributeError(member)
+        setattr(cls, member, _NoStandIn(f"{cls.__name__}.{member}", (), {}))
+        return getattr(cls, member)
+
+    def __int__(cls):
+        return id(cls)  # TE builds tables from the values of enums that no test reaches.
+
+    def __call__(cls, *_, **__):
+        raise NotImplementedError(f"transformer_engine_torch.{cls.__name__} has no stand-in")
+
+
+def _native_names(source):
+    """The names that this release's Python expects of its native module."""
+    code = "\n".join(path.read_text() for path in source.rglob("*.py"))
+    imported = re.findall(r"from transformer_engine_torch import (\([^)]*|.*)", code)
+    return {*re.findall(r"\w+", " ".join(imported)), *re.findall(r"tex\.(\w+)", code)}
+
+
 def native_module(source, cublas):
     """`source` is the wheel's folder `transformer_engine/pytorch`."""
-    native = mock.MagicMock(name="transformer_engine_torch")
+    native = types.ModuleType("transformer_engine_torch")
+    vars(native).update({name: _NoStandIn(name, (), {}) for name in _native_names(source)})
     # Each release checks that these have exactly the members that its Python names.
     for name, file in (
         ("DType", "constants.py"),
@@ -25,6 +49,10 @@ def native_module(source, cublas):
     ):
         members = re.findall(rf"\b{name}\.(k[A-Z]\w+|NVTE_\w+)[,)]", (source / file).read_text())
         setattr(native, name, enum.IntEnum(name, sorted({*members, *_ALWAYS.get(name, ())})))
+    forward = [f"GEMM{n}_{role}" for n in "123" for role in ("INPUT", "WEIGHT", "OUTPUT")]
+    backward = [f"GRAD_{role}{n}" for n in "123" for role in ("OUTPUT", "INPUT")]
+    native.FP8FwdTensors = enum.IntEnum("FP8FwdTensors", forward, start=0)
+    native.FP8BwdTensors = enum.IntEnum("FP8BwdTensors", backward, start=0)
     native.get_cublasLt_version = lambda: cublas
     native.get_num_cublas_streams = native.get_grouped_gemm_setup_workspace_size = lambda *_: 1
     native.splits_to_offsets = _offsets
@@ -37,13 +65,6 @@ def native_module(source, cublas):
     native.rmsnorm_fwd, native.rmsnorm_bwd = _rms_norm, _rms_norm_backward
     native.convert_thd_to_bshd, native.convert_bshd_to_thd = _padded, _packed
     native.get_cudnn_version = lambda: 91000
-    native.__all__ = [
-        "get_cudnn_version",
-        "layernorm_fwd",
-        "layernorm_bwd",
-        "rmsnorm_fwd",
-        "rmsnorm_bwd",
-    ]
     native.multi_tensor_adam = _adam
     native.multi_tensor_compute_scale_and_scale_inv = te_quantised.scales_from_maxima
     native.compute_amax = lambda tensor, amax: amax.copy_(tensor.abs().max())

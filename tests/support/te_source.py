@@ -53,17 +53,23 @@ def folders_of(release):
     return [f"{releases}/{release}", dependencies]
 
 
-def passes_under(setup, *arguments):
-    """Run pytest in a process that has loaded the setup, and return how many tests passed."""
+def check_under(setup, files, marks="", may_skip=()):
+    """Runs these test files in a process that has loaded the setup.
+
+    Each must run a test, and a test may be skipped only for a reason that matches `may_skip`.
+    """
     folders_of(setup.release)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.te_source", *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "-rfEps", "-p", "tests.support.te_source"]
+    command += ["-m", marks, *files]
     environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     environment |= {SETUP_VARIABLE: json.dumps(setup), "CUDA_VISIBLE_DEVICES": ""}
     environment["TRITON_INTERPRET"] = "1"
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    return int(re.search(r"(\d+) passed", done.stdout)[1])
+    reasons = re.findall(r"^SKIPPED .*", done.stdout, re.MULTILINE)
+    assert [line for line in reasons if not any(re.search(why, line) for why in may_skip)] == []
+    assert set(re.findall(r"^PASSED (\S+?)::", done.stdout, re.MULTILINE)) == set(files)
 
 
 def import_te(folders, cublas=130400, cudnn=False):

@@ -3,30 +3,40 @@
 import pytest
 
 from tests.support import exhaustive
-from tests.support.te_source import BLACKWELL, Setup, passes_under
+from tests.support.te_source import BLACKWELL, Setup, check_under
 
 FILES = [
     f"tests/backends/te/test_{name}.py" for name in ("conformance", "layer", "verdicts", "fp8")
 ]
-# Each with the number of tests that its gate must let run. scripts/sweep.sh installs them.
-SETUPS = {
-    Setup("2.13.0"): 100,
-    Setup("2.15.0"): 140,
-    Setup("2.16.0", capability=100): 140,
-    Setup("2.17.0"): 160,
-    Setup("2.21.0"): 160,
-    Setup("2.21.0", capability=100, cublas=130100): 150,
-}
+# test_verdicts.py and test_fp8.py check that the gate is right about what each setup lacks.
+MAY_SKIP = (
+    r"needs TE 2\.\d+, found",
+    "TE cannot run fp8='(mxfp8|nvfp4)' here",
+    "TE has only the tanh form",
+    "this setup reads the counts on the host",
+    "TE does not promise",
+    "there is no stand-in for the quantisers",
+)
 
 
 @pytest.mark.current
 @pytest.mark.parametrize(
-    "setup", [setup if setup == Setup("2.21.0") else exhaustive(setup) for setup in SETUPS], ids=str
+    "setup",
+    [
+        Setup("2.21.0"),
+        # scripts/sweep.sh installs the older releases.
+        exhaustive(Setup("2.13.0")),
+        exhaustive(Setup("2.15.0")),
+        exhaustive(Setup("2.16.0", capability=100)),
+        exhaustive(Setup("2.17.0")),
+        exhaustive(Setup("2.21.0", capability=100, cublas=130100)),
+    ],
+    ids=str,
 )
 def test_release(setup):
-    assert passes_under(setup, "-m", "", *FILES) >= SETUPS[setup]
+    check_under(setup, FILES, may_skip=MAY_SKIP)
 
 
 @pytest.mark.current
 def test_the_fused_mlp():
-    assert passes_under(BLACKWELL, "tests/backends/te/test_fused.py") == 9
+    check_under(BLACKWELL, ["tests/backends/te/test_fused.py"], "not exhaustive")

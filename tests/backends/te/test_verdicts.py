@@ -41,6 +41,12 @@ def auto_layer(experts=4, **options):
     return layer
 
 
+def test_a_native_function_with_no_stand_in_raises(native):
+    with pytest.raises(NotImplementedError, match="fused_attn_fwd has no stand-in"):
+        native.fused_attn_fwd()
+    assert not hasattr(native, "misspelt")
+
+
 def test_each_feature_is_there_from_the_release_that_the_table_names():
     te = installed.installed_te()
     found = {feature.probe: te.has(feature.probe) for feature in gate.FEATURES}
