@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe_plugin.backends.gpu.tile_table import read_table, write_table
-from moe_plugin.backends.gpu.tuning import Key
+from moe_plugin.backends.gpu.tile_table import Key, read_table, write_table
 from moe_plugin.backends.triton import launch, tiles
 from moe_plugin.bench import timing
 from moe_plugin.bench.results import Task, current_device
@@ -20,7 +19,15 @@ from moe_plugin.bench.tune import run_tuning, sweep
 from moe_plugin.errors import SettingError
 
 PROBLEM = SHAPES["mixtral"].problem(torch.bfloat16, torch.device("cpu"))
-KEY = Key("triton", "sm_90", 8, 4096, 14336, "swiglu", "bfloat16")
+KEY = Key(
+    backend="triton",
+    arch="sm_90",
+    num_experts=8,
+    hidden_size=4096,
+    ffn_hidden_size=14336,
+    activation="swiglu",
+    dtype="bfloat16",
+)
 BUILT_IN = tiles.ARCHITECTURES["sm_90"].half
 IN_THIS_PROCESS = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
 
@@ -32,7 +39,7 @@ def table(tmp_path, monkeypatch):
 
 
 def document(changes=None, copies=1, **key):
-    entry = KEY._asdict() | key | {"tiles": changes or {"wgrad": {"band": 4}}}
+    entry = dict(KEY) | key | {"tiles": changes or {"wgrad": {"band": 4}}}
     return json.dumps({"entries": [entry] * copies})
 
 
@@ -56,18 +63,20 @@ def test_other_problems_keep_the_built_in_tiles(table, other, caplog):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "the file: it cannot be read"),
-        (document()[:-1], "it is not JSON .* line 1"),
-        ('{"results": []}', 'no list of "entries"'),
-        ('{"entries": [], "entries": []}', "'entries' twice"),
-        ('{"entries": [{"backend": "triton"}]}', "entry 1: arch: Field required"),
-        (document(copies=2), "entry 2: it is for the same problem as entry 1"),
+        (None, "No such file"),
+        (document()[:-1], "delimiter: line 1"),
+        ('{"results": []}', "entries: Field required"),
+        ('{"entries": [{"backend": "triton"}]}', "entries.0.arch: Field required"),
+        (document(copies=2), "two entries for .* num_experts=8"),
         (document(dtype="bf16"), "dtype='bf16': Input should be 'bfloat16'"),
+        (document(activation="silu"), "activation='silu': Input should be .*'swiglu'"),
+        (document(rows=64), "rows=64: Extra inputs"),
         (document(arch="H100"), "arch='H100': String should match pattern .*sm_"),
         (document(arch="sm_90a"), "arch='sm_90a': String should match pattern .*sm_"),
-        (document(num_experts="8"), "num_experts='8': Input should be a valid integer"),
-        (document({"wgard": {}}), "wgard={}: .*use one of fc1_forward"),
-        (document({"wgrad": {"flatten": 1}}), "wgrad.flatten=1: Input should be a valid boolean"),
+        (document(num_experts=8.5), "num_experts=8.5: Input should be a valid integer"),
+        (document({"wgard": {}}), "wgard={}"),
+        (document({"wgrad": {"bands": 4}}), "wgrad.bands=4"),
+        (document({"wgrad": {"flatten": 2}}), "wgrad.flatten=2: Input should be a valid boolean"),
         (document({"wgrad": {"n": 96}}), "wgrad.n=96 is not one of"),
         (document({"wgrad": {"programs_per_sm": 0}}), "programs_per_sm=0 is not 1 to 4"),
         (document({"wgrad": {"stages": 8}}), "wgrad needs 393216 bytes of shared memory"),
@@ -141,6 +150,6 @@ def test_tuning_needs_tiles_and_overwrites_no_other_file(tmp_path):
     with pytest.raises(SettingError, match="no backend that has tiles"):
         run_tuning(IN_THIS_PROCESS, [task], 1, path)
     path.write_text('{"results": []}')
-    with pytest.raises(SettingError, match='no list of "entries"'):
+    with pytest.raises(SettingError, match="entries: Field required"):
         run_tuning(IN_THIS_PROCESS, [task], 1, path)
     assert path.read_text() == '{"results": []}'

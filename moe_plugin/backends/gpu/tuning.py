@@ -1,7 +1,8 @@
-"""Takes tiles that `moe-plugin bench --tune` measured in place of the built-in ones.
+"""Replaces a backend's built-in tiles with those that `moe-plugin bench --tune` measured.
 
-A backend takes part through its `tiles` module. That has a NamedTuple of frozen dataclasses, one
-for each kernel; a `tiles_for` that ends in `tuned`; and, for the sweep, `candidates` and `fault`.
+A backend takes part through its `tiles` module. That defines a NamedTuple with a frozen dataclass
+for each kernel, a `tiles_for` that passes its choice through `tuned`, and the `candidates` and
+`fault` functions that the sweep calls.
 """
 
 import contextlib
@@ -12,45 +13,29 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pydantic import ConfigDict, TypeAdapter
+
+from moe_plugin.backends.gpu.tile_table import TABLE_VARIABLE, Key, read_table, table_errors
 from moe_plugin.backends.interface import Problem
 
 logger = logging.getLogger(__name__)
 
-TABLE_VARIABLE = "MOE_PLUGIN_TILES"
-
 Tiles = TypeVar("Tiles", bound=NamedTuple)
-
-
-class Key(NamedTuple):
-    """What an entry of the table is for."""
-
-    backend: str
-    arch: str
-    num_experts: int
-    hidden_size: int
-    ffn_hidden_size: int
-    activation: str
-    dtype: str
-
-    @classmethod
-    def of(cls, backend: str, arch: str, problem: Problem) -> "Key":
-        dtype = str(problem.dtype).removeprefix("torch.")
-        return cls(backend, arch, *problem[:3], problem.activation.name, dtype)
 
 
 @dataclasses.dataclass
 class Trial:
-    """The tiles that a backend is made to load with or, if they start as None, those it chose."""
+    """The tiles that a backend must load with or, if they start as None, those that it chose."""
 
     tiles: Any = None
-    key: Key | None = None  # stays None if the backend has no tiles
+    key: Key | None = None  # It stays None if the backend has no tiles.
 
 
 _trials: list[Trial] = []
 
 
 @contextlib.contextmanager
-def trial(tiles: Any = None) -> Iterator[Trial]:
+def trial(tiles: tuple[Any, ...] | None = None) -> Iterator[Trial]:
     _trials.append(Trial(tiles))
     try:
         yield _trials[-1]
@@ -63,21 +48,28 @@ def tuned(
     arch: str,
     problem: Problem,
     tiles: Tiles,
-    fault: Callable[[str, Problem, Tiles], str | None],
+    why_unusable: Callable[[str, Problem, Tiles], str | None],
 ) -> Tiles:
     """The table's tiles for this problem, if it has any, or else `tiles`."""
-    key = Key.of(backend, arch, problem)
+    key = Key.model_construct(
+        backend=backend,
+        arch=arch,
+        num_experts=problem.num_experts,
+        hidden_size=problem.hidden_size,
+        ffn_hidden_size=problem.ffn_hidden_size,
+        activation=problem.activation.name,
+        dtype=str(problem.dtype).removeprefix("torch."),
+    )
     if path := os.environ.get(TABLE_VARIABLE):
-        from moe_plugin.backends.gpu.tile_table import complaints, read_table, replaced
-
-        table = read_table(Path(path).expanduser())
-        if key in table:
-            with complaints(path, f"entry {[*table].index(key) + 1}"):
-                tiles = replaced(tiles, table[key])
-                if reason := fault(arch, problem, tiles):
-                    raise ValueError(reason)
-        else:
+        if (changes := read_table(Path(path).expanduser()).get(key)) is None:
             logger.info("%s has no tiles for %s, so the built-in ones apply", path, key)
+        else:
+            merged = {k: vars(tile) | changes.get(k, {}) for k, tile in tiles._asdict().items()}
+            with table_errors(f"{path}, in the entry for {key}"):
+                schema = TypeAdapter(type(tiles), config=ConfigDict(extra="forbid"))
+                tiles = schema.validate_python(changes | merged)
+                if reason := why_unusable(arch, problem, tiles):
+                    raise ValueError(reason)
     if _trials:
         _trials[-1].key = key
         tiles = _trials[-1].tiles = _trials[-1].tiles or tiles

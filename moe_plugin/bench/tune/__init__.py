@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe_plugin.backends.gpu.tile_table import read_table, write_table
-from moe_plugin.backends.gpu.tuning import TABLE_VARIABLE, Key
+from moe_plugin.backends.gpu.tile_table import TABLE_VARIABLE, Key, read_table, write_table
 from moe_plugin.bench.contestants import runnable_backends
 from moe_plugin.bench.results import Task, current_device
 from moe_plugin.bench.tune import sweep

@@ -12,13 +12,13 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends import select_backend
-from moe_plugin.backends.gpu.tuning import Key, Trial, trial
+from moe_plugin.backends.gpu.tile_table import Key, TileSettings
+from moe_plugin.backends.gpu.tuning import Trial, trial
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.bench.kernel_step import GEMMS, kernel_step
 from moe_plugin.bench.results import Task, current_device
@@ -30,26 +30,31 @@ from moe_plugin.bench.workload import TOLERANCES, Workload, checked_error, poiso
 _SERVES = {"linear": ("fc2_forward", "fc1_dgrad"), "wgrad": ("fc2_wgrad", "fc1_wgrad")}
 _LEAST_GAIN = 0.015
 # At its power limit a GPU's samples scatter by more than that, so a winner must also take most
-# rounds of a rematch. An equal does so about one time in fifty.
+# rounds of a rematch. An equally fast tile does so about one time in fifty.
 _REMATCH_ROUNDS, _ROUNDS_TO_WIN = 12, 10
 _MOST_THREADS = 16
+_SELF_CHECK = "MOE_PLUGIN_SELF_CHECK"
 
-Change = tuple[tuple[str, Any], ...]  # the fields of `Tiles` in which a candidate differs
+Change = tuple[tuple[str, Any], ...]  # The fields of `Tiles` in which a candidate differs.
 
 
 @dataclasses.dataclass
 class Outcome:
     key: Key
-    tiles: dict[str, dict[str, Any]]
-    log: list[str]  # a line for each candidate
+    tiles: TileSettings
+    log: list[str]  # One line for each candidate.
 
 
 def load(backend: str, problem: Problem, tiles: Any = None) -> tuple[Any, Trial]:
     """New kernels, with these tiles or with the backend's own choice."""
+    self_check = os.environ.get(_SELF_CHECK, "1")
     # The self-check would start a process for each candidate, which would not see its tiles.
-    switches = {} if tiles is None else {"MOE_PLUGIN_SELF_CHECK": "0"}
-    with trial(tiles) as loaded, mock.patch.dict(os.environ, switches):
-        engine = select_backend.__wrapped__(backend, problem)
+    os.environ[_SELF_CHECK] = self_check if tiles is None else "0"
+    try:
+        with trial(tiles) as loaded:
+            engine = select_backend.__wrapped__(backend, problem)
+    finally:
+        os.environ[_SELF_CHECK] = self_check
     return getattr(engine, "kernels", None), loaded
 
 
@@ -149,7 +154,7 @@ class _Search:
         counts = torch.zeros_like(few.balanced.device)
 
         def run(kernels: Kernels, change: Change) -> None:
-            with contextlib.suppress(Exception):  # its check will meet the same error
+            with contextlib.suppress(Exception):  # `_check` will report the same error.
                 kernel_step(kernels, few, counts, unmarked, _gemms(change), given)
 
         loaded = {}
