@@ -1,6 +1,6 @@
 """A fused grouped-MLP expert layer for Megatron-Core.
 
-The public interface is `GroupedMLP`, `routed_experts`, `make_graphed`, and what
+The public interface is `enable`, `GroupedMLP`, `routed_experts`, `make_graphed`, and what
 `moe_plugin.megatron` and `moe_plugin.transformers` export.
 """
 
@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from moe_plugin.layer.graphs import make_graphed
     from moe_plugin.layer.grouped_mlp import GroupedMLP
     from moe_plugin.layer.routed_experts import routed_experts
+    from moe_plugin.switch import enable
 
-__all__ = ["GroupedMLP", "make_graphed", "routed_experts"]
+__all__ = ["GroupedMLP", "enable", "make_graphed", "routed_experts"]
 __version__ = "0.1.0"
 _HOMES = {
     "GroupedMLP": "layer.grouped_mlp",
+    "enable": "switch",
     "make_graphed": "layer.graphs",
     "megatron": "megatron",
     "routed_experts": "layer.routed_experts",

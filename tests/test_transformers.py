@@ -246,6 +246,38 @@ def test_other_computations_are_refused_by_name_even_after_a_first_call(change, 
         model(TEXT)
 
 
+@pytest.mark.parametrize("family", ["llama4_text", exhaustive("jetmoe")])
+def test_experts_that_bypass_the_registry_are_refused_when_built_or_switched(family):
+    moe_plugin.transformers.register()
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1)
+    build = transformers.AutoModelForCausalLM.from_config
+    with torch.device("meta"):
+        with pytest.raises(SettingError, match="it bypasses transformers' registry"):
+            build(copy.deepcopy(config), experts_implementation="moe_plugin")
+        model = build(config)
+    for request in ("moe_plugin", {"": "moe_plugin"}):
+        with pytest.raises(SettingError, match="it bypasses transformers' registry"):
+            model.set_experts_implementation(request)
+
+
+def test_quantised_experts_are_refused():
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+    from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
+
+    _, model = pair()
+    fp8 = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
+    replace_with_fp8_linear(model, ["lm_head"], fp8, pre_quantized=True)
+    with pytest.raises(SettingError, match="its weights are stored in FP8"):
+        model.model.layers[0].mlp.experts(torch.randn(1, 32), torch.tensor([[0]]), torch.ones(1, 1))
+
+    quantiser = Mxfp4HfQuantizer(transformers.Mxfp4Config())
+    with (
+        mock.patch("transformers.integrations.hub_kernels.get_kernel"),  # It would download one.
+        pytest.raises(SettingError, match=r"Mxfp4GptOssExperts cannot run .* it bypasses"),
+    ):
+        quantiser.preprocess_model(pair("gpt_oss")[1])
+
+
 def test_the_example_fine_tunes_with_the_trainer(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
-from moe_plugin.megatron import precision, settings
+from moe_plugin.megatron import coverage, precision, settings
 from moe_plugin.megatron.compat import check_job
 from moe_plugin.megatron.dispatch_overlap import run_wgrad_after_backward_of
 from moe_plugin.megatron.dispatchers import UnsortedDispatcher, dispatcher_class
@@ -46,12 +46,14 @@ class FusedMoELayer(MoELayer):
         super().__init__(config, submodules, *args, **kwargs)
         self._choose_precision()
         self._choose_dispatcher()
+        coverage.any_fused_layer_was_built = True
 
     def set_layer_number(self, layer_number: int) -> None:
         super().set_layer_number(layer_number)
         self._choose_precision()
 
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        coverage.report_once(self.experts)
         if not settings.megatron_runs_wgrad(self.config):
             hidden_states = run_wgrad_after_backward_of(hidden_states, self.experts)
         return super().dispatch(hidden_states, probs)
@@ -98,13 +100,16 @@ def fused_layer_class(family: object, options: Options) -> type[FusedMoELayer]:
     if issubclass(family, FusedMoELayer):
         return fused_layer_class(family.family, options)
     bases = (FusedMoELayer,) if family is MoELayer else (family, FusedMoELayer)
-    metaclass = abc.ABCMeta if megatron_at_least("0.18") else _EqualToItsFamily
     names = {"__module__": family.__module__, "__qualname__": family.__qualname__}
-    return metaclass(family.__name__, bases, names | {"family": family, "options": options})
+    return _EqualToItsFamily(family.__name__, bases, names | {"family": family, "options": options})
 
 
 class _EqualToItsFamily(abc.ABCMeta):
-    """Before 0.18, a layer gets its process groups only if its class equals `MoELayer`."""
+    """Megatron compares classes for equality in two places.
+
+    Before 0.18, a layer gets its process groups only if its class equals `MoELayer`. And a saved
+    spec silently loses any class that does not equal the one which its name leads to.
+    """
 
     family: type[MoELayer]
     __hash__ = type.__hash__

@@ -1,24 +1,23 @@
-"""Puts the fused experts into a Megatron spec."""
+"""Puts the fused experts into a Megatron spec or model config."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron.compat import patch_megatron
-from moe_plugin.megatron.in_place_of import InPlaceOf
 from moe_plugin.megatron.moe_layer import class_and_submodules, fused_layer_class
+from moe_plugin.megatron.switch import fuse_layers_of, watch_models
 from moe_plugin.megatron.versions import megatron_at_least
 
 Spec = TypeVar("Spec")
-_SPEC_FIELD = "transformer_layer_spec"
 
 
 def with_fused_experts(
@@ -48,14 +47,12 @@ def with_fused_experts(
     """
     options = Options(backend, layout, delay_wgrad, fp8, fused_routing)
     patch_megatron()  # Here, because a pipeline stage may build no MoE layer.
-    if dataclasses.is_dataclass(spec) and _SPEC_FIELD in vars(spec):
-        return _copy_with(spec, {_SPEC_FIELD: _fused_field(vars(spec)[_SPEC_FIELD], options)})
-    return _fused(spec, options)
-
-
-def _fused(spec: Any, options: Options) -> Any:
+    if _transformer_configs(spec):
+        return _fused_config(spec, options)
     fused = _replace_layers(spec, options)
-    if fused is spec and not _is_pipeline_stage(spec):
+    if fused is not spec:
+        watch_models()
+    elif not _is_pipeline_stage(spec):
         raise SettingError(
             f"The {type(spec).__name__} given to with_fused_experts has no MoE layer; "
             "build it with num_experts (num_moe_experts in the config)."
@@ -63,21 +60,19 @@ def _fused(spec: Any, options: Options) -> Any:
     return copy.copy(fused)
 
 
-def _fused_field(field: Any, options: Options) -> Any:
-    """A model config holds a spec, a function that makes one, or None for Megatron's."""
-    if isinstance(field, InPlaceOf):
-        field = field.original
-    if field is None:
-        from megatron.training.models.gpt import default_layer_spec
-
-        field = default_layer_spec
-    if isinstance(field, ModuleSpec) or not callable(field):
-        return _fused(field, options)
-    return InPlaceOf(field).calling(functools.partial(_fused_result, field, options))
+def _transformer_configs(config: Any) -> dict[str | None, TransformerConfig]:
+    """By field. A provider is such a config itself, and has the key None."""
+    fields = vars(config) if dataclasses.is_dataclass(config) else {}
+    candidates = {None: config, **fields}
+    return {name: each for name, each in candidates.items() if isinstance(each, TransformerConfig)}
 
 
-def _fused_result(make: Callable, options: Options, /, *args: Any, **kwargs: Any) -> Any:
-    return _fused(make(*args, **kwargs), options)
+def _fused_config(config: Any, options: Options) -> Any:
+    """The config's spec stays as it is. A family may ignore it, or insist on Megatron's classes."""
+    copies = {name: copy.copy(each) for name, each in _transformer_configs(config).items()}
+    for each in copies.values():
+        fuse_layers_of(each, options)
+    return _copy_with(copies.pop(None, config), copies)
 
 
 class _GptSpec:
@@ -93,8 +88,8 @@ class _GptSpec:
     def __call__(self, model_config: Any, vp_stage: int | None = None) -> Any:
         if not megatron_at_least("0.19"):
             raise SettingError(
-                "gpt_spec needs megatron-core 0.19 or later; call with_fused_experts in the job's "
-                "model builder instead."
+                "gpt_spec needs megatron-core 0.19 or later; drop --spec, and start the job with "
+                "moe-plugin run."
             )
         if not hasattr(model_config, "transformer"):
             raise SettingError(
@@ -107,11 +102,20 @@ class _GptSpec:
             raise SettingError(
                 "gpt_spec has no MoE layer to fuse; pass --num-experts, or drop --spec."
             )
-        options = vars(Options.from_environment())
-        return with_fused_experts(default_layer_spec(model_config, vp_stage), **options)
+        fuse_layers_of(model_config.transformer, Options.from_environment())
+        return default_layer_spec(model_config, vp_stage)
 
 
 gpt_spec = _GptSpec()
+
+
+def default_hybrid_spec() -> ModuleSpec:
+    """For `--spec moe_plugin.megatron hybrid_spec`, with its options from MOE_PLUGIN_OPTIONS."""
+    if megatron_at_least("0.18"):
+        from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec as spec
+    else:
+        from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec as spec
+    return with_fused_experts(spec, **vars(Options.from_environment()))
 
 
 def _is_pipeline_stage(spec: Any) -> bool:
@@ -154,7 +158,7 @@ def _replace_layers(spec: Any, options: Options) -> Any:
     return replaced if isinstance(spec, dict) else type(spec)(replaced.values())
 
 
-def _copy_with(instance: Any, fields: dict[str, Any]) -> Any:
+def _copy_with(instance: Any, fields: dict) -> Any:
     duplicate = copy.copy(instance)
     vars(duplicate).update(fields)
     return duplicate

@@ -1,5 +1,6 @@
 """Megatron's settings that the experts warn of or refuse. The docs show this table."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from moe_plugin.megatron import fsdp
 
 
 class Rule(NamedTuple):
-    # Fields of `TransformerConfig`, or flags of Megatron-LM's trainer.
+    # Fields of `TransformerConfig`, flags of Megatron-LM's trainer, or environment variables.
     # Those that the installed release does not have are skipped.
     names: str
     verdict: Literal["warned", "refused", "refused if stacked"]
@@ -79,6 +80,12 @@ RULES = (
         "it pages the buffers of Megatron's own experts; to save memory, lower "
         "moe_expert_rank_capacity_factor or add fused_group_mlp to offload_modules",
     ),
+    Rule(
+        "OPEN_TRAINING_INT4_FAKE_QAT_FLAG",
+        "refused",
+        "slime's INT4 training rounds the weights inside Megatron's own experts",
+        lambda flag: flag == "1",
+    ),
     Rule("--megatron-fsdp-version", "refused", fsdp.SECOND_VERSION, lambda version: version == 2),
     Rule(
         "--optimizer",
@@ -94,11 +101,16 @@ def job_flags() -> Any:
     return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
+def _value_of(name: str, config: TransformerConfig) -> Any:
+    if name.startswith("--"):
+        return getattr(job_flags(), name.removeprefix("--").replace("-", "_"), None)
+    return os.environ.get(name) if name.isupper() else getattr(config, name, None)
+
+
 def check_settings(config: TransformerConfig, layout: str) -> None:
     for names, verdict, note, applies in RULES:
         for name in names.split():
-            source = job_flags() if name.startswith("--") else config
-            value = getattr(source, name.removeprefix("--").replace("-", "_"), None)
+            value = _value_of(name, config)
             if value is None or not applies(value):
                 continue
             problem = f"{name}={value!r} is not supported by the fused experts: {note}."

@@ -1,17 +1,23 @@
 """The experts of transformers' models, as `experts_implementation="moe_plugin"`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from moe_plugin.backends.interface import ACTIVATIONS
+from moe_plugin.backends import Needs
+from moe_plugin.backends.interface import ACTIVATIONS, Activation
 from moe_plugin.backends.interleaving import gate_first
 from moe_plugin.errors import SettingError
+from moe_plugin.functional import Call
+from moe_plugin.layer.options import Options
 from moe_plugin.layer.routed_experts import routed_experts
+from moe_plugin.transformers import coverage
 from moe_plugin.transformers.activation import match_activation
+from moe_plugin.transformers.coverage import NAME, refusal
 
 __all__ = ["register"]
-_NAME = "moe_plugin"
+_options = Options()
 
 
 def register() -> None:
@@ -23,15 +29,29 @@ def register() -> None:
             f"transformers {transformers.__version__} has no registry of experts; "
             "pip install 'moe_plugin[transformers]'."
         )
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
+    ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8)
+    coverage.watch_models()
+
+
+def register_for_job(options: Options) -> None:
+    """For `enable()`."""
+    global _options
+    register()
+    _options, coverage.is_expected = options, True
+
+
+def _refuse_fp8(experts: Any, *_: Any, **__: Any) -> NoReturn:
+    raise refusal(experts, "its weights are stored in FP8, and were not dequantised")
 
 
 def _forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    _check_structure(experts)
+    _check_supported(experts)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     w1, w2 = getattr(experts, first), experts.down_proj
     b1, b2 = (
@@ -41,15 +61,30 @@ def _forward(
     )
     match = match_activation(experts, width=w2.shape[1 if experts.is_transposed else 2])
     if match is None:
-        raise _refusal(experts, f"its activation is none of {', '.join(ACTIVATIONS)}")
+        raise refusal(experts, f"its activation is none of {', '.join(ACTIVATIONS)}")
     order = experts.is_transposed, w1.is_cpu
     w1, w2 = _in_our_order(w1, match.interleaved, *order), _in_our_order(w2, False, *order)
     if match.interleaved and b1 is not None:
         b1 = gate_first(b1, 1, axis=1)
     # Expert parallelism marks another rank's slot with an index past the last.
     indices = top_k_index.masked_fill(top_k_index >= w1.shape[0], -1)
-    output = routed_experts(hidden_states, indices, top_k_weights, w1, w2, b1, b2, **match.options)
+    if not w2.is_meta:
+        _report(tuple(w2.shape), w2.device, w2.dtype, b1 is not None, *match.options.values())
+    arguments = hidden_states, indices, top_k_weights, w1, w2, b1, b2
+    output = routed_experts(*arguments, **match.options, backend=_options.backend)
     return output.to(hidden_states.dtype)
+
+
+@torch.compiler.assume_constant_result  # So it runs while tracing, and leaves nothing in the graph.
+def _report(
+    sizes: tuple, device: torch.device, dtype: torch.dtype, bias: bool, *activation: Any
+) -> bool:
+    if not coverage.has_reported:
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        call = Call(_options.backend, sizes, Activation.named(*activation), Needs(bias=bias))
+        coverage.report(call.engine_on(device, dtype).name)
+    return True
 
 
 def _in_our_order(weight: Tensor, interleaved: bool, transposed: bool, any_strides: bool) -> Tensor:
@@ -60,16 +95,11 @@ def _in_our_order(weight: Tensor, interleaved: bool, transposed: bool, any_strid
     return (gate_first(weight, 1, axis=1) if interleaved else weight).contiguous()
 
 
-def _check_structure(experts: Any) -> None:
+def _check_supported(experts: Any) -> None:
+    if _options.fp8:
+        raise refusal(experts, f"the option fp8={_options.fp8} works only in Megatron")
     if getattr(experts, "has_post_expert_norm", False):
-        raise _refusal(experts, "it has a norm after each expert")
+        raise refusal(experts, "it has a norm after each expert")
     for name, _ in experts.named_parameters():
         if "_proj" not in name:
-            raise _refusal(experts, f"it has a parameter of another kind, {name}")
-
-
-def _refusal(experts: nn.Module, reason: str) -> SettingError:
-    return SettingError(
-        f"{type(experts).__name__} cannot run on experts_implementation={_NAME!r}: {reason}. "
-        "Use 'grouped_mm' or 'eager'."
-    )
+            raise refusal(experts, f"it has a parameter of another kind, {name}")

@@ -61,7 +61,7 @@ REFUSED = """
     activation_func_tanh_clamp_scale_linear use_te_activation_func batch_invariant_mode
     moe_megakernel_backend moe_virtual_expert_load_balance moe_ncclep_zero_copy
     moe_training_matches_inference --moe-use-upcycling expert_gtp_weight_remat_size
-    transformer_impl moe_paged_stash --megatron-fsdp-version
+    transformer_impl moe_paged_stash --megatron-fsdp-version OPEN_TRAINING_INT4_FAKE_QAT_FLAG
 """
 VERDICTS = (
     dict.fromkeys([*WARNED.split(), "cpu_offloading"], "warned")
@@ -75,6 +75,7 @@ VALUES = {
     "expert_gtp_weight_remat_size": (2, 1),
     "transformer_impl": ("inference_optimized", "local"),
     "--megatron-fsdp-version": (2, 1),
+    "OPEN_TRAINING_INT4_FAKE_QAT_FLAG": ("1", "0"),
     "--optimizer": ("muon", "sgd"),
 }
 
@@ -83,9 +84,12 @@ VALUES = {
 @pytest.mark.parametrize("name", VERDICTS)
 def test_each_setting_is_named_at_start_up(monkeypatch, name):
     def build_with(value, layout):
-        if not name.startswith("--"):
+        if name.isupper():
+            monkeypatch.setenv(name, value)
+        elif name.startswith("--"):
+            set_flags(monkeypatch, **{name[2:].replace("-", "_"): value})
+        else:
             return build(layout, **{name: value})
-        set_flags(monkeypatch, **{name[2:].replace("-", "_"): value})
         return build(layout)
 
     value, harmless = VALUES.get(name, (True, False))
@@ -121,7 +125,7 @@ def test_every_name_is_one_that_megatron_has():
     gone = {"moe_use_legacy_grouped_gemm"}
     if megatron_at_least("0.21"):
         named = VERDICTS.keys() | documented("honoured")
-        assert named - megatrons_names() == {*gone, "NVTE_EXT_MARGIN_SM"}
+        assert {name for name in named - megatrons_names() if not name.isupper()} == gone
     elif not megatron_at_least("0.17"):
         assert gone <= TransformerConfig.__dataclass_fields__.keys()
     else:

@@ -2,7 +2,7 @@
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.megatron.compat import aux_losses, gradients, local_layers  # noqa: F401
+from moe_plugin.megatron.compat import aux_losses, gradients, local_layers, replay  # noqa: F401
 from moe_plugin.megatron.compat.registry import Scope, apply_patches
 
 

@@ -10,6 +10,8 @@ class Scope(enum.Enum):
     ANY_JOB = "bugs that silently give a wrong gradient or checkpoint"
     CRASHES = "bugs that stop a job with an error, nearly all without Transformer Engine"
     TRAINER = "bugs that only scale an auxiliary loss, to which other jobs are tuned"
+    SWITCH = "what lets the plugin reach a model's layers, and check that it did"
+    MS_SWIFT = "features of ms-swift that would silently skip the fused experts"
 
 
 class Patch(NamedTuple):

@@ -3,37 +3,25 @@
 import dataclasses
 import functools
 import os
-import sys
 from unittest import mock
 
 import pytest
 import torch
-from megatron.core import parallel_state
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import gpt_spec, with_fused_experts
+from tests.support.bridge import ON_THE_CPU, built, import_bridge
 from tests.support.gpt_job import experts_of
 from tests.support.ranks import on_ranks
 from tests.support.te_source import run_tes_own_layers
 
-if not (FOLDER := os.environ.get("MOE_PLUGIN_TEST_BRIDGE")):
-    pytest.skip(
-        "needs Megatron-Bridge in MOE_PLUGIN_TEST_BRIDGE, as in .ci/run", allow_module_level=True
-    )
-sys.path.append(FOLDER)
-sys.modules["datasets"] = mock.MagicMock(__spec__=sys.__spec__)  # large, and only for its corpora
+import_bridge()
 from megatron.bridge import AutoBridge  # noqa: E402
-
-# Its checkpoints import these, to restore quantised models.
-for name in ("modelopt", "modelopt.torch", "modelopt.torch.opt", "modelopt.torch.opt.plugins"):
-    sys.modules[name] = mock.MagicMock(__spec__=sys.__spec__)
 from megatron.bridge.training.model_load_save import load_model_config  # noqa: E402
 from megatron.bridge.training.utils.config_utils import _ConfigContainerBase  # noqa: E402
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
 SIZES |= {"num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
-ON_THE_CPU = {"use_cpu_initialization": True, "gradient_accumulation_fusion": False}
-ON_THE_CPU |= {"bias_dropout_fusion": False}
 FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 16},
@@ -50,14 +38,6 @@ def published(folder, family):
         parameter.data.normal_()
     model.save_pretrained(folder)
     return model
-
-
-def built(provider):
-    parallel_state.destroy_model_parallel()
-    provider.finalize()
-    provider.initialize_model_parallel(seed=0)
-    with mock.patch("torch.cuda.is_available", return_value=True):
-        return provider.provide_distributed_model(wrap_with_ddp=False)
 
 
 def load_and_export(folder, settings):

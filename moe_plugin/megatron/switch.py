@@ -1,0 +1,98 @@
+"""Gives MoE layers the fused experts as they are built, whoever made their spec.
+
+Some families make their spec inside the model, where no wrapper of a spec can reach it. All of
+them construct a `MoELayer`, so the choice of class is made there.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
+from wrapt import register_post_import_hook
+
+from moe_plugin.errors import SettingError
+from moe_plugin.layer.options import Options
+from moe_plugin.megatron import coverage
+from moe_plugin.megatron.compat import Scope, apply_patches, patch_megatron
+from moe_plugin.megatron.compat.registry import wrap
+from moe_plugin.megatron.moe_layer import FusedMoELayer, fused_layer_class
+
+# An attribute of a config. Copies keep it, and as it is no field, checkpoints do not record it.
+_REQUEST = "_moe_plugin_request"
+_options_for_every_layer: Options | None = None
+
+
+class _Request:
+    """Making one applies the patches, and so does unpickling one in another process."""
+
+    __slots__ = ("options",)  # Megatron-Bridge rewrites whatever in a config has a `__dict__`.
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        watch_models()
+
+    def __reduce__(self) -> tuple:
+        return _Request, (self.options,)
+
+
+def fuse_every_layer(options: Options) -> None:
+    global _options_for_every_layer
+    _options_for_every_layer = options
+    watch_models()
+
+
+def fuse_layers_of(config: TransformerConfig, options: Options) -> None:
+    vars(config)[_REQUEST] = _Request(options)
+
+
+def watch_models() -> None:
+    """From now on, a model that should have the fused experts is an error without them."""
+    patch_megatron()
+    apply_patches(Scope.SWITCH)
+
+
+# On the base class, so that `inspect.signature(MoELayer)` still describes its `__init__`.
+@wrap(Scope.SWITCH, BaseMoELayer, "__new__")
+def _choose_class(original: Callable, kind: type, /, *args: Any, **kwargs: Any) -> BaseMoELayer:
+    """A layer becomes ours if its config or `enable()` asks for that."""
+    config = args[0] if args else kwargs.get("config")
+    if config is None:  # It is being copied.
+        return original(kind)
+    request = getattr(config, _REQUEST, None)
+    options = request.options if request else _options_for_every_layer
+    if options and not issubclass(kind, FusedMoELayer):
+        kind = fused_layer_class(kind, options)
+    layer = original(kind)
+    coverage.LAYERS.add(layer)
+    return layer
+
+
+@wrap(Scope.SWITCH, LanguageModule, "__call__")
+def _check_model(original: Callable, model: LanguageModule, /, *args: Any, **kwargs: Any) -> Any:
+    """A model's first call is an error if the plugin was asked for and did not reach it."""
+    coverage.check_once(model, is_named=hasattr(model.config, _REQUEST))
+    return original(model, *args, **kwargs)
+
+
+def _guard_ms_swift(utils: ModuleType) -> None:
+    @wrap(
+        Scope.MS_SWIFT,
+        utils,
+        "find_all_linears",
+        needed=hasattr(utils, "find_all_linears"),
+        when=coverage.has_fused_experts,
+    )
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        """It knows linear layers by their class, and would give the experts no adapters."""
+        raise SettingError(
+            "ms-swift's --target_modules all-linear would leave out the fused experts, which take "
+            "no adapters. Pass --target_modules linear_qkv linear_proj, or run without the plugin."
+        )
+
+    apply_patches(Scope.MS_SWIFT)
+
+
+register_post_import_hook(_guard_ms_swift, "swift.megatron.utils.utils")

@@ -1,0 +1,90 @@
+"""Tells a job how many of its MoE layers are ours, and refuses a model that would ignore us.
+
+transformers accepts any registered implementation for any model, and has no hook for a check.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from wrapt import wrap_function_wrapper
+
+from moe_plugin.errors import SettingError
+
+logger = logging.getLogger(__name__)
+NAME = "moe_plugin"
+
+is_expected = False  # Whether the plugin is on for the whole job.
+has_reported = False
+_counts = (0, 0)  # Our layers and all MoE layers, in the last model that has any of ours.
+
+
+@functools.cache
+def watch_models() -> None:
+    """Check a model when it is built, when it is switched, and when it is quantised."""
+    models, quantisers = "transformers.modeling_utils", "transformers.quantizers.base"
+    wrap_function_wrapper(models, "PreTrainedModel.post_init", _on_build)
+    wrap_function_wrapper(models, "PreTrainedModel.set_experts_implementation", _on_switch)
+    wrap_function_wrapper(quantisers, "HfQuantizer.preprocess_model", _on_quantise)
+
+
+def report(backend: str) -> None:
+    global has_reported
+    has_reported = True
+    if any(_counts):
+        ours, total = _counts
+        _say(f"moe_plugin runs {ours} of the model's {total} MoE layers, on the {backend} backend.")
+
+
+def _on_build(post_init: Callable, model: Any, args: tuple, kwargs: dict) -> None:
+    post_init(*args, **kwargs)
+    _check(model, asks=model.config._experts_implementation == NAME)
+
+
+def _on_switch(switch: Callable, model: Any, args: tuple, kwargs: dict) -> None:
+    switch(*args, **kwargs)  # A model that cannot switch ignores this.
+    [requested] = (*args, *kwargs.values())
+    if NAME in (requested.values() if isinstance(requested, dict) else [requested]):
+        _check(model, asks=True)
+
+
+def _on_quantise(replace_modules: Callable, _: Any, args: tuple, kwargs: dict) -> None:
+    replace_modules(*args, **kwargs)
+    model = args[0] if args else kwargs["model"]
+    _check(model, asks=model.config._experts_implementation == NAME)
+
+
+def _check(model: Any, asks: bool) -> None:
+    global _counts
+    experts = [each for name, each in model.named_modules() if name.endswith(".experts")]
+    if ours := sum(map(_is_ours, experts)):
+        _counts = ours, len(experts)
+    elif experts and asks:
+        raise refusal(experts[0], "it bypasses transformers' registry of experts")
+    elif experts and is_expected:
+        _say(
+            f"moe_plugin runs none of the MoE layers of a {model.config.model_type} model, unless "
+            f'that is given experts_implementation="{NAME}".'
+        )
+
+
+@functools.cache
+def _say(message: str) -> None:
+    """Once, and as a warning, because most jobs hide any lower level."""
+    if os.environ.get("RANK", "0") == "0":
+        logger.warning(message)
+
+
+def _is_ours(experts: Any) -> bool:
+    # The registry's decorator sets `is_transposed`.
+    return hasattr(experts, "is_transposed") and experts.config._experts_implementation == NAME
+
+
+def refusal(experts: nn.Module, reason: str) -> SettingError:
+    return SettingError(
+        f"{type(experts).__name__} cannot run on experts_implementation={NAME!r}: {reason}. "
+        "Use 'eager', or leave the choice to transformers."
+    )
