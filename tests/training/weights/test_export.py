@@ -82,6 +82,19 @@ def test_which_family_expresses_a_model(recipe, changes, outcome):
     assert re.fullmatch(outcome, found) or (found.startswith("None of") and outcome in found)
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("moe_router_load_balancing_type", "sinkhorn"), ("moe_router_force_biased", 0.5)],
+)
+def test_routing_that_transformers_lacks_is_refused(run, tmp_path, key, value):
+    model_of_run, written = exporting.model_of_run, {key: value}
+    with (
+        mock.patch.object(exporting, "model_of_run", lambda *of: (model_of_run(*of)[0], written)),
+        pytest.raises(SettingError, match=f"routes as model.{key}={value}"),
+    ):
+        exporting.export(run, tmp_path / "out", None, 10**9)
+
+
 def test_a_folder_is_never_replaced(run, tmp_path):
     (tmp_path / "out").mkdir()
     with pytest.raises(SettingError, match="out exists; remove it"):
