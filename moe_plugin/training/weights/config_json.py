@@ -53,14 +53,6 @@ def require_file(path: Path) -> None:
         raise SettingError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
 
 
-def require_transformers_5() -> None:
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise SettingError(
-            f"transformers {transformers.__version__} is too old to map a model's config; "
-            "pip install 'moe_plugin[transformers]'."
-        )
-
-
 def checked_config(family: Family, written: Json, path: Path) -> Json:
     """As `with_defaults`, once every key and value is known to be understood."""
     no_effect = _NO_EFFECT | family.ignored | vars(transformers.GenerationConfig()).keys()
@@ -74,12 +66,25 @@ def checked_config(family: Family, written: Json, path: Path) -> Json:
             )
     config = with_defaults(family, written, path)
     _check_repeats(family, written, config, path)
+    # The mapping may lose something, so its result is mapped back and compared.
+    for key, value, needed in family.requirements(
+        config, family.to_config(family.to_model(config))
+    ):
+        if (value or None) != (needed or None):
+            raise SettingError(
+                f"{path} has {key}={value!r}, which Megatron cannot compute for this model; it "
+                f"needs {needed!r}."
+            )
     return config
 
 
 def with_defaults(family: Family, written: Json, path: Path) -> Json:
     """The config as transformers reads it, under the names that the family uses."""
-    require_transformers_5()
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise SettingError(
+            f"transformers {transformers.__version__} is too old to map a model's config; "
+            "pip install 'moe_plugin[transformers]'."
+        )
     known = {*family.types, *family.fixed_config, *family.synonyms}
     given = {key: copy.deepcopy(value) for key, value in written.items() if key in known}
     try:

@@ -16,12 +16,11 @@ from moe_plugin.files import staged
 from moe_plugin.training import checkpoint
 from moe_plugin.training.checkpoint import folders, kept, storage
 from moe_plugin.training.weights.architecture import Model, canonical
-from moe_plugin.training.weights.config_json import require_transformers_5, write_json
+from moe_plugin.training.weights.config_json import write_json
 from moe_plugin.training.weights.export_config import exported_config
 from moe_plugin.training.weights.export_tokenizer import export_tokenizer
 from moe_plugin.training.weights.families import Family, family_of
-from moe_plugin.training.weights.origin import model_of_run
-from moe_plugin.training.weights.published import DESCRIPTION_FILES
+from moe_plugin.training.weights.origin import description_files, model_of_run
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
 from moe_plugin.training.weights.tensor_files import INDEX
 from moe_plugin.training.weights.tensors import FINAL_NORM, Address, Rule
@@ -33,7 +32,6 @@ def export(
     path: Path, output: Path, tokenizer: str | None, shard_bytes: int
 ) -> tuple[Path, Family]:
     """Returns the checkpoint that it took, and the family."""
-    require_transformers_5()
     if os.path.lexists(output):
         raise SettingError(f"{output} exists; remove it, or choose another --output.")
     if not (folder := find_checkpoint(path)):
@@ -65,9 +63,8 @@ def _write_model(folder: Path, draft: Path, tokenizer: str | None, shard_bytes: 
     rules = dict(family.rules(model))
     weights.require_only({*rules})
 
-    if source := kept.find(folder):
-        for path in (path for pattern in DESCRIPTION_FILES for path in source.glob(pattern)):
-            shutil.copyfile(path, draft / path.name)
+    for path in description_files(kept.find(folder)):
+        shutil.copyfile(path, draft / path.name)
     length = settings.get("order", {}).get("data.sequence_length", 4096)
     dtype, config_path = weights.read(FINAL_NORM).dtype, draft / "config.json"
     config = exported_config(family, section, dtype, length, config_path)
@@ -79,14 +76,12 @@ def _write_model(folder: Path, draft: Path, tokenizer: str | None, shard_bytes: 
 
 def _check_routing(written: Model) -> None:
     """Settings that leave no trace in the weights' shapes, or in a resumed run's checks."""
-    kind = "moe_router_load_balancing_type"
-    others = {kind: written[kind]} if str(written.get(kind)).lower() == "sinkhorn" else {}
-    others |= {key: v for key, v in written.items() if key.startswith("moe_router_force_") and v}
-    for key, value in others.items():
-        raise SettingError(
-            f"No family of transformers routes as model.{key}={value} does; only a model that "
-            "was trained without it can be exported."
-        )
+    for key, value in written.items():
+        if str(value).lower() == "sinkhorn" or (key.startswith("moe_router_force_") and value):
+            raise SettingError(
+                f"No family of transformers routes as model.{key}={value} does; only a model that "
+                "was trained without it can be exported."
+            )
     if factor := written.get("moe_expert_capacity_factor"):
         logger.warning(
             "the export drops no tokens, though the run had a capacity factor of %s", factor
@@ -133,5 +128,4 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: in
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         shutil.copymode(folder / "config.json", (folder / str(number)).rename(folder / file))
         places |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    write_json(folder / INDEX, index)
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -20,18 +20,27 @@ def exported_config(
     wanted = family.to_config(model)
     rope = wanted.pop("rope_parameters")
     config, current = _starting_point(family, source)
-    if not current or differences(model, family.to_model(current)):
+    before = current and family.to_model(current)
+    if not before or differences(model, before):
         config |= {key: value for key, value in wanted.items() if current.get(key, ...) != value}
 
-    if not current or family.to_config(family.to_model(current))["rope_parameters"] != rope:
-        config = {key: value for key, value in config.items() if key not in _ROPE}
+    has_new_rope = not before or family.to_config(before)["rope_parameters"] != rope
+    if has_new_rope:
         stretched = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
         length = max(length, int(stretched))
     if length > (current | config).get("max_position_embeddings", 0):
         config["max_position_embeddings"] = length
-        if rope["rope_type"] == "yarn":  # whose defaults follow that key
-            config = {key: value for key, value in config.items() if key not in _ROPE}
-    config = _with_rope(config, rope)
+        has_new_rope |= rope["rope_type"] == "yarn"  # whose defaults follow that key
+    if has_new_rope or not config.keys() & _ROPE:
+        config = {key: value for key, value in config.items() if key not in _ROPE}
+        config["rope_parameters"] = rope
+    # transformers 4 reads only these two spellings, and silently has defaults for them.
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    config["rope_theta"] = rope["rope_theta"]
+    if rope["rope_type"] != "default":
+        config["rope_scaling"] = config.get("rope_scaling") or scaling
+    elif "rope_parameters" in config:
+        config.setdefault("rope_scaling", None)
 
     # The export is not quantised, and has no layers for multi-token prediction.
     config.pop("quantization_config", None)
@@ -55,19 +64,6 @@ def _starting_point(family: Family, source: Path) -> tuple[Json, Json]:
     if written["model_type"] == family.name:
         return written, family.fixed_config | complete
     return {key: complete.get(key) for key in (*TOKEN_IDS, "max_position_embeddings")}, {}
-
-
-def _with_rope(config: Json, rope: Json) -> Json:
-    """transformers 4 reads only `rope_theta` and `rope_scaling`, and silently has defaults."""
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    if not any(key in config for key in _ROPE):
-        config = config | {"rope_parameters": rope}
-    added: Json = {"rope_theta": rope["rope_theta"]}
-    if rope["rope_type"] != "default":
-        added["rope_scaling"] = config.get("rope_scaling") or scaling
-    elif "rope_parameters" in config:
-        added["rope_scaling"] = config.get("rope_scaling")
-    return config | added
 
 
 def _has_its_code(config: Json, folder: Path) -> bool:

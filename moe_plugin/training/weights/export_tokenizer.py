@@ -15,8 +15,6 @@ from moe_plugin.training.weights.published import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
-_GENERATION = "generation_config.json"
-
 
 def export_tokenizer(
     folder: Path, name: str | None, data: Json, config: Json, vocab_size: int
@@ -30,7 +28,7 @@ def export_tokenizer(
         # The source may have no tokenizer, or one that only its own code can load.
         with contextlib.suppress(SettingError):
             old = load_tokenizer(str(folder), "The tokenizer in")
-    stops, ids = [data.get("end_id")], {}
+    stops, moved = [data.get("end_id")], {}
     if name:
         new = load_tokenizer(name, "--tokenizer")
         keeps_ids = old is None or old.get_vocab().items() <= new.get_vocab().items()
@@ -40,19 +38,22 @@ def export_tokenizer(
         _fill_gaps(new, old if keeps_ids else None, data, name)
         _save(new, folder)
         stops.insert(0, new.eos_token_id)
-        stale = [key for key in TOKEN_IDS if not keeps_ids or config.get(key, ...) is None]
-        ids = {key: getattr(new, key) for key in stale}
-        if not keeps_ids:
-            _update_generation(folder, ids, [])
+        ids = {key: getattr(new, key) for key in TOKEN_IDS}
+        moved = {} if keeps_ids else ids
+        config |= {key: ids[key] for key in ids if config.get(key, ...) is None} | moved
     elif old:
         _require_tokenizer_of(data, old, "The source's tokenizer")
     elif not any(folder.glob("tokenizer*")):
         source = data.get("source", "NAME")
         logger.warning("the export has no tokenizer: to include one, pass --tokenizer %s", source)
-    config |= ids
+
     # Generation takes its stop tokens from config.json only if the other file is missing.
-    if not _update_generation(folder, {}, stops):
+    if not (path := folder / "generation_config.json").exists():
         config |= _with_stops(config, stops)
+        return
+    before = read_json(path)
+    if (after := _with_stops(before | moved, stops)) != before:  # or it keeps its bytes
+        write_json(path, after)
 
 
 def _require_tokenizer_of(data: Json, tokenizer: Tokenizer, label: str) -> None:
@@ -102,19 +103,10 @@ def _save(tokenizer: Tokenizer, folder: Path) -> None:
     write_json(path, options)
 
 
-def _update_generation(folder: Path, ids: Json, stops: list[int | None]) -> bool:
-    """Returns whether there is a generation config. One that needs no change keeps its bytes."""
-    if not (path := folder / _GENERATION).exists():
-        return False
-    before = read_json(path)
-    if (after := before | ids | _with_stops(before | ids, stops)) != before:
-        write_json(path, after)
-    return True
-
-
 def _with_stops(config: Json, stops: list[int | None]) -> Json:
-    """The key that adds these stop tokens to the config's own, if any is new."""
     own = config.get("eos_token_id")
     present = own if isinstance(own, list) else [own]
     ids = [each for each in dict.fromkeys([*present, *stops]) if each is not None]
-    return {} if {*ids} <= {*present} else {"eos_token_id": ids if len(ids) > 1 else ids[0]}
+    if {*ids} <= {*present}:
+        return config
+    return config | {"eos_token_id": ids if len(ids) > 1 else ids[0]}

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_plugin.errors import SettingError
 from moe_plugin.training.weights.architecture import Json, Model, canonical
 from moe_plugin.training.weights.config_json import checked_config, read_json
-from moe_plugin.training.weights.families import FAMILIES, Family, family_named, model_of
+from moe_plugin.training.weights.families import FAMILIES, Family
 from moe_plugin.training.weights.source import Source, say_left_out
 from moe_plugin.training.weights.tensor_files import INDEX, SINGLE, TensorFiles
 from moe_plugin.training.weights.tensors import EMBEDDING, OUTPUT_LAYER, Address, Rule
@@ -38,14 +38,18 @@ def holds_weights(folder: Path) -> bool:
 def read_config(folder: Path) -> tuple[Json, Model]:
     """config.json with transformers' defaults, and the `model` section that it describes."""
     written = read_json(path := folder / "config.json")
-    family = family_named(written.get("model_type"), str(path))
+    if not (family := FAMILIES.get(str(name := written.get("model_type")))):
+        raise SettingError(
+            f"{path} has model_type={name!r}, whose weights this trainer cannot map; use a model "
+            f"of {', '.join(FAMILIES)}."
+        )
     config = checked_config(family, written, path)
     if config["tie_word_embeddings"]:
         # A dry run needs no weights. `Published` reports whatever is wrong with them.
         with contextlib.suppress(SettingError):
             files = TensorFiles(folder, config.get("quantization_config"))
             config["tie_word_embeddings"] = not _has_own_head(files)
-    return config, model_of(family, config, str(path))
+    return config, family.to_model(config)
 
 
 def training_defaults(config: Json, stated: Model) -> Model:
