@@ -56,7 +56,36 @@ COMPANY = {
     "ddp.overlap_grad_reduce": "ddp.overlap_grad_reduce=true",
     "ddp.use_distributed_optimizer": "ddp.use_distributed_optimizer=true",
 }
+_NO_BIAS = "model.add_bias_linear=false"
+_SPLIT = " ".join([*TP, _NO_BIAS])
+_INTERLEAVED = COMPANY["pipeline parallelism"]
+_SHARED = "model.moe_shared_expert_intermediate_size=32"
+_CLAMPED = "experts.backend=megatron model.activation_func_tanh_clamp_scale=2"
+# What else a field cannot train without, by its name or as `name=value`.
+ALSO = {
+    "tensor_model_parallel_size sequence_parallel expert_tensor_parallel_size": _SPLIT,
+    "virtual_pipeline_model_parallel_size": _INTERLEAVED,
+    "overlap_moe_expert_parallel_comm": EP,
+    "delay_wgrad_compute": COMPANY["model.overlap_moe_expert_parallel_comm"],
+    "variable_seq_lengths": "model.virtual_pipeline_model_parallel_size=null",
+    "overlap_p2p_comm_warmup_flush": "model.overlap_p2p_comm=true",
+    "gated_linear_unit": "model.activation_func=gelu",
+    "recompute_granularity=full": COMPANY["model.recompute_granularity=full"],
+    "recompute_modules=[moe_act]": "model.moe_grouped_gemm=true",
+    "moe_shared_expert_intermediate_size moe_shared_expert_gate": _NO_BIAS,
+    "moe_shared_expert_overlap recompute_modules": f"{_NO_BIAS} {_SHARED}",
+    "moe_router_load_balancing_type": "model.moe_aux_loss_coeff=0",
+    "moe_router_group_topk": "model.moe_router_num_groups=4",
+    "moe_router_enable_expert_bias": "model.moe_router_score_function=sigmoid",
+    "moe_router_quantile_balancing_estimation_scope": "model.moe_router_score_function=sigmoid",
+    "activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear": _CLAMPED,
+    "overlap_param_gather": "ddp.use_distributed_optimizer=true ddp.overlap_grad_reduce=true",
+    "param_name_patterns_for_fp32_local_accumulation": "ddp.grad_reduce_in_fp32=false",
+}
+ALSO = {name: overrides for names, overrides in ALSO.items() for name in names.split()}
 _VALUES = {
+    "initial_loss_scale": [1024],
+    "transformer_impl": ["local", "transformer_engine"],
     "activation_func": ["gelu"],
     "params_dtype": ["bfloat16"],
     "autocast_dtype": ["bfloat16"],

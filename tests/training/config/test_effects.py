@@ -13,7 +13,7 @@ from moe_plugin.training.config import load_config
 from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.megatron_config import MODEL_OPTIONS, build_megatron_config
 from moe_plugin.training.stack import find_stack
-from tests.support.fields import COMPANY, FIELDS, other_values, outcome
+from tests.support.fields import ALSO, COMPANY, FIELDS, other_values, outcome
 from tests.support.ranks import on_ranks
 from tests.support.training import PP, TINY
 
@@ -123,6 +123,20 @@ _UNREAD = {
     "add_bias_linear implies it": "add_qkv_bias",
     "the fused experts always do it": "bias_activation_fusion use_fused_weighted_squared_relu",
 }
+# These take effect only with what a CPU lacks.
+_REFUSED_HERE = {
+    "Transformer Engine": """transformer_impl=transformer_engine cpu_offloading moe_latent_size
+        fine_grained_activation_offloading fp32_residual_connection layernorm_zero_centered_gamma
+        fp8 fp8_wgrad moe_router_padding_for_quantization moe_router_padding_for_fp8
+        moe_single_grouped_weight moe_single_grouped_bias moe_use_norm_before_up_proj
+        use_precision_aware_optimizer optimizer_cpu_offload""",
+    "Apex": "defer_embedding_wgrad_compute memory_efficient_layer_norm",
+    "DeepEP": "moe_token_dispatcher_type=flex moe_enable_deepep",
+}
+
+
+def _listed(names, table):
+    return not set(names).isdisjoint(" ".join(table.values()).split())
 
 
 def outcome_in(folder, *arguments):
@@ -133,11 +147,16 @@ def outcome_in(folder, *arguments):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("key", [k for k in FIELDS if k in NEEDS and NEEDS[k] in COMPANY])
 def test_a_field_that_is_accepted_is_read_and_trains(tmp_path_factory, key):
-    company = COMPANY[NEEDS[key]].split()
-    company += [] if "fp16" in f"{key} {company}" else ["model.bf16=true"]
+    name = key.partition(".")[2]
     for value in other_values(key):
+        names = (name, f"{name}={value}")
+        company = " ".join([COMPANY[NEEDS[key]], *(ALSO.get(each, "") for each in names)]).split()
+        company += [] if "fp16" in f"{key} {company}" else ["model.bf16=true"]
         overrides = [*company, f"{key}={value}"]
         ranks = 2 if "parallel_size=" in " ".join(overrides) else 1
         found = on_ranks(ranks, outcome_in, tmp_path_factory.mktemp("run"), key, *overrides)
-        unread = key.partition(".")[2] in " ".join(_UNREAD.values()).split()
-        assert set(found) == {"ignored" if unread else "read"}, (value, found)
+        if _listed(names, _REFUSED_HERE):
+            wanted = "refused"
+        else:
+            wanted = "ignored" if _listed(names, _UNREAD) else "read"
+        assert {each.partition(":")[0] for each in found} == {wanted}, (value, found)
