@@ -142,7 +142,7 @@ def test_the_sweep_takes_the_fastest_tile_that_is_right(table, monkeypatch, caps
 
 def test_a_sweep_whose_time_is_up_tries_nothing():
     task = Task("small", Shape(16, 16, 2, 8), torch.bfloat16, 1)
-    assert sweep.sweep("triton", task, deadline=-math.inf).log == []
+    assert sweep.sweep("triton", task, deadline=-math.inf)[1] == []
 
 
 def test_tuning_needs_tiles_and_overwrites_no_other_file(tmp_path):

@@ -34,15 +34,15 @@ def run_tuning(worker: Worker, tasks: Sequence[Task], seconds: float, path: Path
             continue
         try:
             deadline = time.time() + left / (len(sweeps) - index)
-            outcome = worker.call(sweep.sweep, key.backend, task, deadline)
+            tiles, log = worker.call(sweep.sweep, key.backend, task, deadline)
         except WorkerError as error:
             print(f"failed: {error}")
             finished = False
             continue
-        if outcome.log:
-            table[key] = outcome.tiles
+        if log:
+            table[key] = tiles
             write_table(path, table)
-        print("\n".join(outcome.log) or "not tuned: no candidate was tried in time", flush=True)
+        print("\n".join(log) or "not tuned: no candidate was tried in time", flush=True)
     print(f"\nTo use the table: export {TABLE_VARIABLE}={path.resolve()}")
     return finished
 

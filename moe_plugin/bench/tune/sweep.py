@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib
 import itertools
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends import select_backend
-from moe_plugin.backends.gpu.tile_table import Key, TileSettings
+from moe_plugin.backends.gpu.tile_table import TileSettings
 from moe_plugin.backends.gpu.tuning import Trial, trial
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.bench.kernel_step import GEMMS, kernel_step
@@ -38,13 +37,6 @@ _SELF_CHECK = "MOE_PLUGIN_SELF_CHECK"
 Change = tuple[tuple[str, Any], ...]  # The fields of `Tiles` in which a candidate differs.
 
 
-@dataclasses.dataclass
-class Outcome:
-    key: Key
-    tiles: TileSettings
-    log: list[str]  # One line for each candidate.
-
-
 def load(backend: str, problem: Problem, tiles: Any = None) -> tuple[Any, Trial]:
     """New kernels, with these tiles or with the backend's own choice."""
     self_check = os.environ.get(_SELF_CHECK, "1")
@@ -58,8 +50,11 @@ def load(backend: str, problem: Problem, tiles: Any = None) -> tuple[Any, Trial]
     return getattr(engine, "kernels", None), loaded
 
 
-def sweep(backend: str, task: Task, deadline: float) -> Outcome:
-    """No batch of candidates starts unless it should end by `deadline`, a `time.time()`."""
+def sweep(backend: str, task: Task, deadline: float) -> tuple[TileSettings, list[str]]:
+    """Returns the best tiles, and a line of log for each candidate.
+
+    No batch of candidates starts unless it should end by `deadline`, a `time.time()`.
+    """
     search = _Search(backend, Workload(task.shape, task.dtype, current_device()))
     # Compiling takes most of the time, so a batch is what the cores can compile together.
     size = min(os.cpu_count() or 1, _MOST_THREADS) if search.work.x.is_cuda else 1
@@ -69,8 +64,7 @@ def sweep(backend: str, task: Task, deadline: float) -> Outcome:
             break
         search.try_out(batch, task.repeats, deadline)
         last_batch = time.time() - started
-    tiles = {kernel: dataclasses.asdict(tile) for kernel, tile in search.best._asdict().items()}
-    return Outcome(search.key, tiles, search.log)
+    return {kernel: vars(tile) for kernel, tile in search.best._asdict().items()}, search.log
 
 
 class _Search:
@@ -79,7 +73,7 @@ class _Search:
         self.module = importlib.import_module(f"moe_plugin.backends.{backend}.tiles")
         kernels, loaded = load(backend, work.problem)
         assert loaded.key is not None, "only backends that have tiles are swept"
-        self.key, self.best = loaded.key, loaded.tiles
+        self.arch, self.best = loaded.key.arch, loaded.tiles
         self.tried: set[Change] = set()
         self.log: list[str] = []
         # Skewed counts have the partial tiles and the empty experts on which tiles go wrong.
@@ -88,7 +82,7 @@ class _Search:
         self.reference = outputs | {name: grad.clone() for name, grad in work.main_grads.items()}
 
     def untried(self) -> Iterator[Change]:
-        for tiles in self.module.candidates(self.key.arch, self.work.problem, self.best):
+        for tiles in self.module.candidates(self.arch, self.work.problem, self.best):
             pairs = zip(tiles._fields, tiles, self.best, strict=True)
             change = tuple((kernel, new) for kernel, new, old in pairs if new != old)
             if change and change not in self.tried and self._fits(change):
@@ -138,7 +132,7 @@ class _Search:
 
     def _fits(self, change: Change) -> bool:
         tiles = self.best._replace(**dict(change))
-        return self.module.fault(self.key.arch, self.work.problem, tiles) is None
+        return self.module.fault(self.arch, self.work.problem, tiles) is None
 
     def _kernels(self, change: Change) -> Kernels:
         return load(self.backend, self.work.problem, self.best._replace(**dict(change)))[0]

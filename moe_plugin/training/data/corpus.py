@@ -98,7 +98,7 @@ def check_tokens(prefix: str, lowest: int, highest: int, vocab_size: int) -> Non
 def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) -> Corpus:
     length = data.sequence_length
     prefixes, weights = _parse(key, blend)
-    ranks.on_each(lambda: _require_files(key, prefixes))  # a node may lack what another has
+    ranks.on_each(lambda: _require_files(key, prefixes))  # A node may lack what another has.
     surveys = ranks.share_out(lambda prefix: _survey(prefix, part, length, vocab_size), prefixes)
     if part[0] > 0 and all(survey.tokens <= length for survey in surveys):
         # The share rounds to less than one sample, so hold out the least that fills one.
@@ -136,13 +136,13 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
 
 
 def _parse(key: str, blend: str | list[Any]) -> tuple[list[str], list[float] | None]:
-    if isinstance(blend, str):  # one prefix, or a whole blend as Megatron's --data-path takes it
+    if isinstance(blend, str):  # It is one prefix, or a whole blend as --data-path takes it.
         blend = [blend] if Path(f"{_prefix(blend)}.idx").exists() else blend.split()
     if not blend:
         raise SettingError(f"{key} is empty; list the prefixes of Megatron .bin/.idx files.")
     try:
         names, weights = get_blend_from_list([*map(str, blend)])
-    except AssertionError:  # some have no weight. Megatron may also take such a list as prefixes
+    except AssertionError:  # Only some have a weight. Megatron may take such a list as prefixes.
         names, weights = [*map(str, blend)], None
     if weights is None:
         return [*map(_prefix, names)], None
@@ -195,7 +195,7 @@ def _survey(prefix: str, part: Part, sequence_length: int, vocab_size: int) -> _
 
     for ids in map(read, _stretches(tokens)):
         check_tokens(prefix, int(ids.min()), int(ids.max()), vocab_size)
-    first, last = (round(bound * len(lengths)) for bound in part)  # as Megatron rounds them
+    first, last = (round(bound * len(lengths)) for bound in part)  # As Megatron rounds them.
     start = read(slice(0, min(tokens, 4096))).astype("<i8").tobytes()
     fingerprint = struct.pack("<QQI", len(lengths), tokens, zlib.crc32(start))
     used = int(lengths[first:last].sum(dtype=np.int64))

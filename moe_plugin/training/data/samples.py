@@ -3,8 +3,8 @@
 import contextlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,25 +22,10 @@ from moe_plugin.training.data.corpus import Corpus, check_tokens
 Batch = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class _Vocabulary:
-    """As much of a tokenizer as Megatron needs for text that is already tokenised."""
-
-    vocab_size: int
-
-    @property
-    def eod(self) -> int:
-        return self.vocab_size  # no real token: the index says where documents end
-
-    @property
-    def unique_identifiers(self) -> dict[str, int]:
-        return {"vocab_size": self.vocab_size}
-
-
 class _PartConfig(GPTDatasetConfig):
-    """For one part of each file: given `split`, Megatron would index the other parts too."""
+    """Selects one part of each file. Given `split`, Megatron would index the other parts too."""
 
-    split_matrix: Any = None  # read-only in 0.21
+    split_matrix: Any = None  # It is read-only in 0.21.
 
 
 class _WithStarts(GPTDataset):
@@ -90,7 +75,7 @@ class ValidationSamples:
         self._corpus, self._count, self._size = corpus, count, size
         self._batches = max(1, min(batches, corpus.samples // count))
         self._dataset = _shuffled(corpus, seed, 0, folder)
-        ranks.on_each(lambda: sum(1 for _ in self))  # a bad token must show now, not hours in
+        ranks.on_each(lambda: sum(1 for _ in self))  # A bad token must show now, not hours in.
 
     def __iter__(self) -> Iterator[list[Batch]]:
         for first in range(0, self._batches * self._count, self._count):
@@ -124,13 +109,16 @@ def _collate(samples: list[Batch], size: int) -> list[Batch]:
 def _shuffled(corpus: Corpus, seed: int, epoch: int, folder: Path) -> Any:
     # Megatron tells its cached indices apart by the files' names, but not by their contents.
     cache = folder / "index" / f"{zlib.crc32(corpus.contents.encode()):08x}-{epoch}"
+    # Megatron needs no more of a tokenizer. `eod` is no real token: the index marks the documents.
+    size = corpus.vocab_size
+    tokenizer = SimpleNamespace(vocab_size=size, eod=size, unique_identifiers={"vocab_size": size})
     config = _PartConfig(
         random_seed=int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]),
         sequence_length=corpus.sequence_length,
         blend=(corpus.prefixes, corpus.weights),
         split="1,0,0",
         path_to_cache=str(cache),
-        tokenizer=_Vocabulary(corpus.vocab_size),
+        tokenizer=tokenizer,
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,

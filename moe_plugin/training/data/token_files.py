@@ -1,6 +1,5 @@
 """Writes documents as Megatron's .bin and .idx files, which appear whole or not at all."""
 
-import contextlib
 import os
 from array import array
 from collections.abc import Iterable, Iterator
@@ -27,20 +26,26 @@ def require_free(prefix: Path) -> None:
 
 def write_tokens(documents: Iterable[Document], tokenizer: DocumentTokenizer, prefix: Path) -> int:
     """Returns the number of tokens."""
+    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
+
     require_free(prefix)
     paths = _paths(prefix)
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         paths[0].unlink(missing_ok=True)
         with staged(*paths, overwrite=False) as (record_file, data, index):
-            lengths = _write_dataset(documents, tokenizer, data, index)
+            builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
+            with builder.data_file:
+                for tokens in _tokenize(documents, tokenizer):
+                    builder.add_document(tokens, [len(tokens)])
+                builder.finalize(str(index))
             record = TokenizerRecord(
                 fingerprint=tokenizer.fingerprint,
                 source=tokenizer.source,
                 end_token=tokenizer.end_token,
                 end_id=tokenizer.end_id,
-                documents=len(lengths),
-                tokens=sum(lengths),
+                documents=len(builder.sequence_lengths),
+                tokens=sum(builder.sequence_lengths),
             )
             record_file.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
     except OSError as error:
@@ -61,20 +66,6 @@ def _exists(path: Path) -> SettingError:
     return SettingError(
         f"{path} exists, and a run may depend on it; remove it, or choose another --output."
     )
-
-
-def _write_dataset(
-    documents: Iterable[Document], tokenizer: DocumentTokenizer, data: Path, index: Path
-) -> list[int]:
-    """Returns the length of each document."""
-    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
-
-    builder = IndexedDatasetBuilder(str(data), DType.optimal_dtype(tokenizer.vocab_size))
-    with contextlib.closing(builder.data_file):
-        for tokens in _tokenize(documents, tokenizer):
-            builder.add_document(tokens, [len(tokens)])
-        builder.finalize(str(index))
-    return builder.sequence_lengths
 
 
 def _tokenize(documents: Iterable[Document], tokenizer: DocumentTokenizer) -> Iterator[array]:

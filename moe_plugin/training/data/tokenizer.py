@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,29 +25,23 @@ class DocumentTokenizer:
         self.source = source
         self._encoder = load_tokenizer(source, "--tokenizer")
         vocabulary: dict[str, int] = self._encoder.get_vocab()
-        end_token = self._encoder.eos_token if end_token is None else end_token
-        self.end_token = _usual_end_token(vocabulary) if end_token is None else end_token
-        if self.end_token not in vocabulary:
+        if end_token is None:
+            end_token = self._encoder.eos_token or _usual_end_token(vocabulary)
+        if end_token not in vocabulary:
             raise SettingError(
-                f"The tokenizer has no token {self.end_token!r} to end documents with; "
+                f"The tokenizer has no token {end_token!r} to end documents with; "
                 "pass --end-token with one that it has."
             )
-        self.end_id = vocabulary[self.end_token]
+        self.end_token, self.end_id = end_token, vocabulary[end_token]
         self.vocab_size = max(vocabulary.values()) + 1  # The ids may have gaps.
+        self.fingerprint = fingerprint_of(self._encoder)
 
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self._encoder)
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds no token at either end."""
         try:
             # This call also turns off any truncation and padding that were saved with it.
             encoded = self._encoder(
-                list(texts),
-                add_special_tokens=False,
-                return_attention_mask=False,
-                verbose=False,
+                texts, add_special_tokens=False, return_attention_mask=False, verbose=False
             )
         except Exception as error:
             raise SettingError(f"--tokenizer cannot encode this text: {error}") from error

@@ -1,5 +1,6 @@
 """The file in which `prepare` notes, beside the .bin and .idx files, which tokenizer it used."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -54,13 +55,10 @@ def is_record(path: Path) -> bool:
 def common_record(records: Mapping[str, TokenizerRecord | None]) -> TokenizerRecord | None:
     """The first of these prefixes' records, once it is clear that all name the same tokenizer."""
     known = [(prefix, record) for prefix, record in records.items() if record]
-    if not known:
-        return None
-    first_prefix, first = known[0]
-    for prefix, record in known:
-        if record.fingerprint != first.fingerprint:
+    for (prefix, record), (next_prefix, later) in itertools.pairwise(known):
+        if record.fingerprint != later.fingerprint:
             raise SettingError(
-                f"{first_prefix} was prepared with the tokenizer {first.source}, and {prefix} with "
-                f"{record.source}, which gives other ids; prepare both with the model's tokenizer."
+                f"{prefix} was prepared with the tokenizer {record.source}, and {next_prefix} with "
+                f"{later.source}, which gives other ids; prepare both with the model's tokenizer."
             )
-    return first
+    return known[0][1] if known else None
