@@ -19,21 +19,15 @@ from moe_plugin.training.config.megatron_config import MegatronConfig
 from moe_plugin.training.config.saved_runs import megatron_config_of_run
 from moe_plugin.training.data.corpus import Corpus, open_corpora
 from moe_plugin.training.data.samples import Batch, Samples, ValidationSamples
-from moe_plugin.training.metrics.auxiliary_losses import AuxiliaryLosses, auxiliary_losses
-from moe_plugin.training.metrics.expert_load import RowCounter, expert_load
 from moe_plugin.training.metrics.flops import flops_per_token
 from moe_plugin.training.metrics.profile import Profile
 from moe_plugin.training.metrics.reporter import Metrics, Reporter
+from moe_plugin.training.metrics.routers import RouterTotals, router_metrics
 from moe_plugin.training.model import build_model, build_optimizer
 from moe_plugin.training.schedule import Schedule, keep_batch_size, keep_decay
 from moe_plugin.training.stack import find_stack
-from moe_plugin.training.step import (
-    gather_weights,
-    mean_loss,
-    update,
-    validation_loss,
-)
-from moe_plugin.training.stopping import Stop, stop_on_signal
+from moe_plugin.training.step import gather_weights, mean_loss, update, validation_loss
+from moe_plugin.training.stopping import stop_on_signal
 from moe_plugin.training.validation import validate
 from moe_plugin.training.weights.origin import Origin, completed
 
@@ -79,11 +73,11 @@ class Run:
 
     def finish(self) -> None:
         """Train up to `training.steps`, or until asked to stop, and save."""
-        with self._claim, stop_on_signal() as stop:
+        with self._claim, stop_on_signal() as signals:
             config = ranks.on_first(lambda: run_folder.write_config(self.folder, self.config))
             first = self.progress.step
             with Reporter(self.folder, self.progress.step, self.training.steps) as reporter:
-                self._train(reporter, stop)
+                self._train(reporter, signals)
             if self.saved is None:  # There was no step to take.
                 self._save()
         if ranks.is_first_rank():
@@ -110,15 +104,15 @@ class Run:
         self.saved = ranks.on_first(lambda: folders.latest(self.checkpoints))
         if self.saved is None:
             ranks.on_first(lambda: run_folder.check_fresh_start(self.folder, self.training))
-        with checkpoint.held_by_all(self._checkpoint_of_another_run()):
+        source = self.training.load or (self.origin.checkpoint if self.origin else None)
+        with checkpoint.held_by_all(None if self.saved else source):
             self._build_model(megatron, corpus)
 
         training = self.training
         self.scheduler = Schedule.of(training, megatron.optimizer).scheduler(
             self.optimizer, megatron.optimizer.weight_decay, self.progress.step
         )
-        self.rows = RowCounter(megatron.transformer, self.model)
-        self.auxiliary = AuxiliaryLosses(self.model)
+        self.routers = RouterTotals(megatron.transformer, self.model)
         self.flops = flops_per_token(
             megatron.transformer, corpus.vocab_size, corpus.sequence_length
         )
@@ -129,13 +123,6 @@ class Run:
         )
         self.batches: list[Batch] = []
         self.bad_data: SettingError | None = None
-
-    def _checkpoint_of_another_run(self) -> Path | None:
-        if self.saved:
-            return None
-        if self.training.load:
-            return Path(self.training.load).expanduser()
-        return self.origin.checkpoint if self.origin else None
 
     def _build_model(self, megatron: MegatronConfig, corpus: Corpus) -> None:
         """The weights are the run's own, or else those of `load`, or else those of `init_from`."""
@@ -194,13 +181,13 @@ class Run:
         self.config = dataclasses.replace(self.config, training=self.training)
         self.batch_size = global_batch_size(megatron.transformer, self.training, self.devices)
 
-    def _train(self, reporter: Reporter, stop: Stop) -> None:
+    def _train(self, reporter: Reporter, signals: set[int]) -> None:
         self._read_ahead()
         ranks.raise_any(self.bad_data)
         stopping, profile = False, Profile(self.training, self.folder)
         while self.progress.step < self.training.steps and not stopping:
             profile.before(self.progress.step + 1)
-            metrics, stopping = self._step(stop)
+            metrics, stopping = self._step(signals)
             profile.after(self.progress.step, stopping or self._is_due(None))
             if self.validation and self._is_due(self.training.eval_interval):
                 metrics["validation_loss"] = loss = validation_loss(self.model, self.validation)
@@ -210,10 +197,10 @@ class Run:
                 reporter.sync()
                 self._save()
                 # A signal that came during this save needs no further step, and no further save.
-                stopping |= any(ranks.on_each(lambda: stop.requested))
+                stopping |= any(ranks.on_each(lambda: bool(signals)))
         ranks.raise_any(self.bad_data)
 
-    def _step(self, stop: Stop) -> tuple[Metrics, bool]:
+    def _step(self, signals: set[int]) -> tuple[Metrics, bool]:
         """Return the metrics, and whether any rank must stop. One all-reduce serves for both."""
         started, step = time.perf_counter(), self.progress.step + 1
         ranks.seed_step(self.training.seed, step)
@@ -221,9 +208,8 @@ class Run:
         totals, grad_norm = update(self.model, self.optimizer, self.batches)
         self.progress = Progress(step, self.progress.samples + self.batch_size)
         self._read_ahead()
-        must_stop = torch.tensor(stop.requested or self.bad_data is not None)
-        counted = self.rows.take(), self.auxiliary.take()
-        totals, must_stop, rows, auxiliary = ranks.sums(totals, must_stop, *counted)
+        must_stop = torch.tensor(bool(signals or self.bad_data))
+        totals, must_stop, *routed = ranks.sums(totals, must_stop, *self.routers.take())
 
         loss = mean_loss(totals)
         _require_finite(step, {"loss": loss, "gradient norm": grad_norm})
@@ -236,7 +222,7 @@ class Run:
             "tokens_per_second": speed,
             "tflops_per_device": speed * self.flops / self.devices / 1e12,
         }
-        return metrics | auxiliary_losses(auxiliary) | expert_load(rows), bool(must_stop)
+        return metrics | router_metrics(*routed), bool(must_stop)
 
     def _read_ahead(self) -> None:
         """Read a step early, so that all ranks hear of a bad token in time to save their work."""

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
@@ -22,11 +23,6 @@ from moe_plugin.training.data.samples import Batch
 
 # Megatron's router applies these in eval mode too.
 _ROUTER_NOISE = "moe_input_jitter_eps", "moe_router_force_load_balancing", "moe_router_force_biased"
-
-
-class StepResult(NamedTuple):
-    loss: float  # The mean cross-entropy of a token, without the router's auxiliary losses.
-    grad_norm: float | None
 
 
 def connect_schedule(
@@ -58,13 +54,6 @@ def _refuse_batched_sends(config: TransformerConfig) -> None:
         raise SettingError(f"model.{key}=True cannot interleave a pipeline on the CPU; unset it.")
 
 
-def train_step(
-    model: list[DistributedDataParallel], optimizer: MegatronOptimizer, batches: list[Batch]
-) -> StepResult:
-    totals, grad_norm = update(model, optimizer, batches)
-    return StepResult(mean_loss(*ranks.sums(totals)), grad_norm)
-
-
 def update(
     model: list[DistributedDataParallel], optimizer: MegatronOptimizer, batches: list[Batch]
 ) -> tuple[Tensor, float | None]:
@@ -83,33 +72,21 @@ def update(
 @torch.no_grad()
 def validation_loss(model: list[DistributedDataParallel], steps: Iterable[list[Batch]]) -> float:
     gather_weights(model)
-    with _evaluating(model):
+    with contextlib.ExitStack() as undo:
+        for chunk in model:
+            chunk.eval()
+            undo.callback(chunk.train)
+        routers = (m for chunk in model for m in chunk.modules() if isinstance(m, Router))
+        for router, name in itertools.product(routers, _ROUTER_NOISE):
+            if value := getattr(router.config, name, None):
+                setattr(router.config, name, None)
+                undo.callback(setattr, router.config, name, value)
         totals = torch.stack([_run_schedule(model, each, forward_only=True) for each in steps])
     return mean_loss(*ranks.sums(totals.sum(0)))
 
 
-@contextlib.contextmanager
-def _evaluating(model: list[DistributedDataParallel]) -> Iterator[None]:
-    routers = (m for chunk in model for m in chunk.modules() if isinstance(m, Router))
-    noise = [
-        (router.config, name, value)
-        for router in routers
-        for name in _ROUTER_NOISE
-        if (value := getattr(router.config, name, None))
-    ]
-    for config, name, _ in noise:
-        setattr(config, name, None)
-    for chunk in model:
-        chunk.eval()
-    yield
-    for chunk in model:
-        chunk.train()
-    for config, name, value in noise:
-        setattr(config, name, value)
-
-
 def mean_loss(totals: Tensor) -> float:
-    """Only last stages have a loss, and tensor-parallel copies add to both totals alike."""
+    """The cross-entropy of a token. Tensor-parallel copies add to both totals alike."""
     loss, tokens = totals
     return float(loss / tokens)
 

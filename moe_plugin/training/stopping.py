@@ -3,23 +3,18 @@
 import contextlib
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import FrameType
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-@dataclass
-class Stop:
-    requested: bool = False  # of this rank. The ranks must agree before any acts on it.
-
-
 @contextlib.contextmanager
-def stop_on_signal() -> Iterator[Stop]:
-    stop = Stop()
+def stop_on_signal() -> Iterator[set[int]]:
+    """Yield the signals that this rank receives. The ranks must agree before any acts on one."""
+    received: set[int] = set()
 
     def request(number: int, _: FrameType | None) -> None:
-        stop.requested = True
+        received.add(number)
         # A second Ctrl-C means at once. A second SIGTERM does not: Slurm and the launcher each
         # send one.
         if number == signal.SIGINT:
@@ -29,7 +24,7 @@ def stop_on_signal() -> Iterator[Stop]:
     for number in _SIGNALS:
         signal.siginterrupt(number, False)  # native code may not retry an interrupted call
     try:
-        yield stop
+        yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -21,7 +21,7 @@ from moe_plugin.training.config import Config, load_config
 from moe_plugin.training.config.megatron_config import build_megatron_config
 from moe_plugin.training.config.sections import ExpertsSection
 from moe_plugin.training.model import build_model, build_optimizer
-from moe_plugin.training.step import train_step
+from moe_plugin.training.step import mean_loss, update
 
 _PARALLEL = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
 
@@ -102,9 +102,10 @@ class _Trainer:
     def step(self, mark: Mark) -> list[Tensor]:
         """Return the loss and the gradient norm."""
         ranks.seed_step(self.seed, 1)  # the same dropout for everyone
-        figures = train_step(self.model, self.optimizer, self.batches)
+        totals, grad_norm = update(self.model, self.optimizer, self.batches)
+        loss = mean_loss(*ranks.sums(totals))
         mark("step")
-        return [torch.tensor(figure or 0.0) for figure in figures]
+        return [torch.tensor(loss), torch.tensor(grad_norm or 0.0)]
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         """Take Megatron's weights, whatever the layout of the experts."""

@@ -94,8 +94,9 @@ def save(
 
 
 @contextlib.contextmanager
-def held_by_all(folder: Path | None) -> Iterator[None]:
+def held_by_all(name: str | Path | None) -> Iterator[None]:
     """Keep another run from pruning its checkpoint until the last rank has read it."""
+    folder = Path(name).expanduser() if name else None
     with contextlib.ExitStack() as stack:
         if folder and ranks.on_first(lambda: folders.is_whole(folder)):
             ranks.on_each(lambda: stack.enter_context(folders.held(folder)))

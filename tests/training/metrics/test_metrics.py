@@ -104,7 +104,7 @@ def test_expert_load_is_what_the_experts_got(tmp_path):
 
 
 def test_routes_given_as_indices_are_counted_too():
-    from moe_plugin.training.metrics.expert_load import _count
+    from moe_plugin.training.metrics.routers import _count
 
     rows = torch.zeros(3, dtype=torch.int64)
     _count(rows, torch.nn.Module(), (), (None, torch.tensor([[2, 0], [2, -1]], dtype=torch.int16)))
