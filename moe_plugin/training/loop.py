@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def train(config: Config, weights_to_validate: str | None = None) -> None:
     config, origin = completed(config, weights_to_validate)
-    megatron = megatron_config_of_run(config, origin and origin.checkpoint)
+    megatron = megatron_config_of_run(config, origin.checkpoint if origin else None)
     logger.info("%s", find_stack().describe(megatron.transformer.transformer_impl))
     with ranks.world(), ranks.model_parallel(megatron.transformer):
         if not (weights_to_validate and origin):
@@ -155,7 +155,9 @@ class Run:
         self.progress = header.progress if header else Progress()
 
         if origin:
-            sources["init_from"] = provenance.identify(origin.name, source and source.folder)
+            sources["init_from"] = provenance.identify(
+                origin.name, source.folder if source else None
+            )
         if header and self.training.load and not own:
             sources["load"] = provenance.identify(self.training.load, header.folder)
         ranks.on_first(lambda: provenance.keep(self.folder, sources, origin, header))

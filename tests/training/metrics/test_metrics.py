@@ -85,7 +85,7 @@ def rows_that_the_experts_got(folder):
         for name, module in run.model[0].named_modules():
             if name.endswith(".experts"):
                 calls = rows[name] = []
-                module.register_forward_pre_hook(lambda _, inputs, to=calls: to.append(inputs[1]))
+                module.register_forward_pre_hook(lambda _, inputs, to=calls: to.append(inputs[3]))
 
     train_here(folder, *MIXED, "training.steps=1", prepare=watch)
     return [
