@@ -81,7 +81,7 @@ def record(config: Config, megatron: MegatronConfig, corpus: Corpus, batch_size:
     } | {"training.global_batch_size": batch_size}
     kinds = {"shapes": shapes, "mathematics": numerics, "order": order, "written": written}
     kinds["repairs"] = changes(megatron.transformer, megatron.per_token_loss)
-    kinds["ignored"] = dict.fromkeys(megatron.ignored, True)
+    kinds["ignored"] = megatron.ignored
     return json.loads(json.dumps(kinds, default=str))
 
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, Literal
 
 import torch
@@ -29,6 +28,8 @@ from moe_plugin.training.stack import find_stack
 logger = logging.getLogger(__name__)
 
 _SHORT_SEQUENCE = 1024
+_REQUIRED = ("model.num_layers", "model.hidden_size", "model.num_attention_heads")
+_REQUIRED += ("model.num_moe_experts", "optimizer.lr")
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,11 @@ class MegatronConfig:
     ddp: DistributedDataParallelConfig
     experts_fp8: str | None
     per_token_loss: bool  # as asked for
-    # The numerics settings that take no effect, and were excused.
-    ignored: list[str] = field(default_factory=list)
+    ignored: dict[str, str]  # The settings that take no effect, each with what it needs.
 
 
 def build_megatron_config(
-    config: Config, is_excused: Callable[[str], bool] = lambda key: False, warn_of_idle: bool = True
+    config: Config, is_excused: Callable[[str], bool] = lambda key: False
 ) -> MegatronConfig:
     """Refuses a numerics setting that would take no effect, unless `is_excused` says otherwise."""
     model = typed_section("model", config.model, TransformerConfig, *MODEL_OPTIONS)
@@ -79,8 +79,10 @@ def build_megatron_config(
         *changed_fields("ddp", ddp, DistributedDataParallelConfig),
         *changed_fields("training", asdict(config.training), TrainingSection),
     ]
-    _require("model", model, "num_layers", "hidden_size", "num_attention_heads", "num_moe_experts")
-    _require("optimizer", optimizer, "lr")
+    given = flattened({"model": model, "optimizer": optimizer})
+    for key in _REQUIRED:
+        if given.get(key) is None:
+            raise SettingError(f"{key} is missing; set it to a positive number.")
 
     gpt, yarn, latent = (_taken(model, schema) for schema in MODEL_OPTIONS)
     is_yarn, is_latent = gpt.position_embedding_type == "yarn", model.get("multi_latent_attention")
@@ -88,7 +90,7 @@ def build_megatron_config(
         model |= latent_fields(model, gpt, latent, yarn)
     _share_precision(model, optimizer)
     for key in ("use_distributed_optimizer", "overlap_param_gather"):
-        _share(key, optimizer, ddp, "optimizer", "ddp")
+        _share_with_ddp(key, "optimizer", optimizer, ddp)
     ddp.setdefault("grad_reduce_in_fp32", model["bf16"])
     optimizer["min_lr"] = optimizer.get("min_lr") or 0.0
     _check_optimizer(optimizer, ddp)
@@ -115,39 +117,27 @@ def build_megatron_config(
         _validated("ddp", DistributedDataParallelConfig, ddp),
         config.experts.fp8 or model_fp8,
         per_token_loss,
+        ignored={},
     )
-    for key, need in _idle_settings(changed, config, megatron).items():
-        if key in NUMERICS or key == "model.fp8":
-            if not (key in config.turned_off or is_excused(key)):
-                raise _refusal_of_idle(key, need, model_fp8)
-            megatron.ignored.append(key)
-        if warn_of_idle and os.environ.get("RANK", "0") == "0":
-            logger.warning("%s has no effect without %s", key, need)
+    megatron.ignored.update(_idle_settings(changed, config, megatron))
+    for key, need in megatron.ignored.items():
+        if key == "model.fp8" and not is_excused(key):
+            raise SettingError(
+                f"{key} needs Transformer Engine's layers ({find_stack().no_te or 'not in use'}). "
+                f"For FP8 in the experts alone, use experts.fp8={model_fp8} in place of model.fp8 "
+                "and model.fp8_recipe."
+            )
+        if key in NUMERICS and not (key in config.turned_off or is_excused(key)):
+            raise SettingError(f"{key} has no effect without {need}; provide it, or remove {key}.")
     return megatron
-
-
-def _refusal_of_idle(key: str, need: str, fp8_recipe: str | None) -> SettingError:
-    if key == "model.fp8":
-        return SettingError(
-            f"model.fp8 needs Transformer Engine's layers ({find_stack().no_te or 'not in use'}). "
-            f"For FP8 in the experts alone, use experts.fp8={fp8_recipe} in place of model.fp8 "
-            "and model.fp8_recipe."
-        )
-    return SettingError(f"{key} has no effect without {need}; provide that, or remove {key}.")
 
 
 def _idle_settings(changed: list[str], config: Config, megatron: MegatronConfig) -> dict[str, str]:
     """Those of the changed settings that take no effect, each with what it needs."""
     model = megatron.transformer
-    settings = flattened(
-        {
-            "model": vars(model) | vars(megatron.gpt),
-            "optimizer": vars(megatron.optimizer),
-            "ddp": vars(megatron.ddp),
-            "experts": vars(config.experts),
-            "training": vars(config.training),
-        }
-    )
+    resolved = {"optimizer": vars(megatron.optimizer), "ddp": vars(megatron.ddp)}
+    resolved["model"] = vars(model) | vars(megatron.gpt)
+    settings = flattened(config.sections() | resolved)
     settings["model.fp8"] = config.model.get("fp8")
     settings["pipeline parallelism"] = model.pipeline_model_parallel_size > 1
     settings["a GPU"] = torch.cuda.is_available()
@@ -169,31 +159,21 @@ def _validated(section: str, schema: type, values: dict[str, Any]) -> Any:
     return config
 
 
-def _require(name: str, section: dict[str, Any], *keys: str) -> None:
-    for key in keys:
-        if section.get(key) is None:
-            raise SettingError(f"{name}.{key} is missing; set it to a positive number.")
-
-
 def _check_optimizer(optimizer: dict[str, Any], ddp: dict[str, Any]) -> None:
     if optimizer["min_lr"] > optimizer["lr"]:
         raise SettingError(
             f"optimizer.min_lr={optimizer['min_lr']} is above optimizer.lr={optimizer['lr']}; "
             "lower it."
         )
-    for needed in ("use_distributed_optimizer", "overlap_grad_reduce"):
-        if ddp["overlap_param_gather"] and not ddp.get(needed):
-            raise SettingError(
-                f"ddp.overlap_param_gather=True needs ddp.{needed}=true; change one."
-            )
-    offloads = optimizer.get("optimizer_cpu_offload")
-    precision_aware = optimizer.get("use_precision_aware_optimizer")
-    if offloads and not precision_aware:
-        raise SettingError(
-            "optimizer.optimizer_cpu_offload=True needs "
-            "optimizer.use_precision_aware_optimizer=true; set it."
-        )
-    if precision_aware and (no_te := find_stack().no_te):
+    settings = flattened({"optimizer": optimizer, "ddp": ddp})
+    for key, need in (
+        ("ddp.overlap_param_gather", "ddp.use_distributed_optimizer"),
+        ("ddp.overlap_param_gather", "ddp.overlap_grad_reduce"),
+        ("optimizer.optimizer_cpu_offload", "optimizer.use_precision_aware_optimizer"),
+    ):
+        if settings.get(key) and not settings.get(need):
+            raise SettingError(f"{key}=True needs {need}=true; change one.")
+    if optimizer.get("use_precision_aware_optimizer") and (no_te := find_stack().no_te):
         raise SettingError(
             f"optimizer.use_precision_aware_optimizer=True cannot run ({no_te}); unset it."
         )
@@ -295,7 +275,7 @@ def _fit_to_stack(model: dict[str, Any], ddp: dict[str, Any]) -> None:
             model[key] = False
     if on_te and model.get("delay_wgrad_compute"):
         # TE's dense linears delay their wgrads too, and DDP would reduce before they have run.
-        _share("delay_wgrad_compute", model, ddp, "model", "ddp")
+        _share_with_ddp("delay_wgrad_compute", "model", model, ddp)
 
 
 def _recompute_long_attention(model: dict[str, Any], sequence_length: int) -> None:
@@ -376,10 +356,8 @@ def _share_precision(model: dict[str, Any], optimizer: dict[str, Any]) -> None:
         )
 
 
-def _share(key: str, first: dict[str, Any], second: dict[str, Any], *names: str) -> None:
+def _share_with_ddp(key: str, name: str, section: dict[str, Any], ddp: dict[str, Any]) -> None:
     """A switch that two configs must agree on may be set in either."""
-    if key in first and key in second and first[key] != second[key]:
-        raise SettingError(
-            f"{names[0]}.{key}={first[key]} contradicts {names[1]}.{key}={second[key]}; keep one."
-        )
-    first[key] = second[key] = first.get(key, second.get(key, False))
+    value = section.setdefault(key, ddp.get(key, False))
+    if ddp.setdefault(key, value) != value:
+        raise SettingError(f"{name}.{key}={value} contradicts ddp.{key}={ddp[key]}; keep one.")

@@ -1,6 +1,8 @@
 """What a new run is refused, but a saved run may go on doing, so that it still resumes."""
 
 import functools
+import logging
+import os
 from pathlib import Path
 
 from moe_plugin.errors import SettingError
@@ -8,6 +10,8 @@ from moe_plugin.training.checkpoint import folders, storage
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
 from moe_plugin.training.config.sections import SAMPLE_TEXT
+
+logger = logging.getLogger(__name__)
 
 
 def require_data(config: Config) -> None:
@@ -28,7 +32,11 @@ def lacks_data(config: Config) -> bool:
 
 
 def megatron_config_of_run(config: Config, source: Path | None = None) -> MegatronConfig:
-    return build_megatron_config(config, functools.partial(was_ignored_before, config, source))
+    megatron = build_megatron_config(config, functools.partial(was_ignored_before, config, source))
+    if os.environ.get("RANK", "0") == "0":
+        for key, need in megatron.ignored.items():
+            logger.warning("%s has no effect without %s", key, need)
+    return megatron
 
 
 def was_ignored_before(config: Config, source: Path | None, key: str) -> bool:

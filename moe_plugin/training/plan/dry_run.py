@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import nn
@@ -74,12 +73,12 @@ def plan_run(config: Config, ranks: int | None = None) -> Plan:
     saved = functools.partial(was_ignored_before, config, origin and origin.checkpoint)
 
     def is_excused(key: str) -> bool:
+        """With no GPU, a setting may be idle here and not in the run."""
         takes_effect = not is_local if key == "model.fp8" else is_met(NUMERICS[key], on_gpu)
         return takes_effect or saved(key)
 
     config, unchecked = _without_gpu_settings(config)
-    # With no GPU, a setting may be idle here and not in the run.
-    megatron = build_megatron_config(config, is_excused, warn_of_idle=torch.cuda.is_available())
+    megatron = build_megatron_config(config, is_excused)
     model = megatron.transformer
     if model.moe_token_dispatcher_type == "flex":
         unchecked.append("model.moe_token_dispatcher_type=flex")

@@ -6,17 +6,6 @@ from moe_plugin.training.config import layout
 from moe_plugin.training.config.saved_runs import lacks_data
 from moe_plugin.training.plan.dry_run import Plan, Stage
 
-_COLUMNS = (
-    "stage",
-    "layers",
-    "parameters",
-    "weights",
-    "gradients",
-    "optimizer",
-    "FP8 cache",
-    "activations",
-)
-
 
 def describe(plan: Plan) -> str:
     facts = {"Parameters": _parameters(plan), "Layout": _layout(plan), "Batch": _batch(plan)}
@@ -36,9 +25,8 @@ def _layout(plan: Plan) -> list[str]:
     pipeline = f"pipeline {model.pipeline_model_parallel_size}"
     if chunks := model.virtual_pipeline_model_parallel_size:
         pipeline += f" (in {chunks} chunks)"
-    fewest = ", the fewest that fit (--ranks plans for more)" * (
-        ranks == layout.fewest_ranks(model)
-    )
+    is_fewest = ranks == layout.fewest_ranks(model)
+    fewest = ", the fewest that fit (--ranks plans for more)" if is_fewest else ""
     return [
         f"{ranks:,} rank{'s' * (ranks > 1)}{fewest}",
         f"dense:   {pipeline} x tensor {model.tensor_model_parallel_size} "
@@ -60,15 +48,15 @@ def _batch(plan: Plan) -> list[str]:
 
 
 def _memory_table(stages: list[Stage]) -> str:
-    rows = [[*_COLUMNS, "total"]]
+    titles = ("weights", "gradients", "optimizer", "FP8 cache", "activations", "total")
+    rows = [["stage", "layers", "parameters", *titles]]
     for number, stage in enumerate(stages):
         sizes = (*stage.state, stage.activations)
         cells = map(_in_bytes, (*sizes, sum(sizes)))
         rows.append([str(number), str(stage.layers), _rounded(stage.parameters), *cells])
     if not any(stage.state.fp8_cache for stage in stages):
-        rows = [
-            [c for c, title in zip(row, rows[0], strict=True) if "FP8" not in title] for row in rows
-        ]
+        unused = rows[0].index("FP8 cache")
+        rows = [row[:unused] + row[unused + 1 :] for row in rows]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     lines = ("".join(map(str.rjust, row, widths)) for row in rows)
     return "\n".join(["Memory per rank, estimated", *lines])

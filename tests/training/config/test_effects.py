@@ -11,7 +11,8 @@ from moe_plugin.errors import SettingError
 from moe_plugin.megatron.versions import megatron_at_least
 from moe_plugin.training.config import load_config
 from moe_plugin.training.config.effects import NEEDS
-from moe_plugin.training.config.megatron_config import MODEL_OPTIONS, build_megatron_config
+from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
+from moe_plugin.training.config.saved_runs import megatron_config_of_run
 from moe_plugin.training.stack import find_stack
 from tests.support.fields import ALSO, COMPANY, FIELDS, other_values, outcome
 from tests.support.ranks import on_ranks
@@ -23,7 +24,7 @@ REFUSED = {f"{section}.{name}" for section, names in _LISTED.items() for name in
 
 
 def built(*overrides):
-    return build_megatron_config(load_config(TINY, overrides))
+    return megatron_config_of_run(load_config(TINY, overrides))
 
 
 def test_every_field_has_been_looked_at():
@@ -76,7 +77,7 @@ def test_an_idle_setting_of_speed_alone_draws_a_warning(caplog):
 )
 def test_a_numerics_setting_is_refused_without_its_feature(setting, feature):
     key = setting.partition("=")[0]
-    assert built(setting, *feature.split()).ignored == []
+    assert built(setting, *feature.split()).ignored == {}
     with pytest.raises(SettingError, match=f"{key} has no effect without .* or remove {key}"):
         built(setting)
 
@@ -90,7 +91,7 @@ def test_a_numerics_setting_is_refused_without_its_feature(setting, feature):
     ],
 )
 def test_only_a_later_override_may_turn_a_settings_feature_off(key, value, switch):
-    assert built(f"{key}={value}", switch).ignored == [key]
+    assert [*built(f"{key}={value}", switch).ignored] == [key]
     for overrides in ((switch, f"{key}={value}"), (f"{key}={value}", switch, f"{key}={value}")):
         with pytest.raises(SettingError, match=f"{key} has no effect without"):
             built(*overrides)
