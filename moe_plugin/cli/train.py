@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MEGATRON_NOISE = (
     r"(?i).*\b(apex|transformer.?engine|absl)\b.* not (be )?(installed|found)",
     r"full scope is deprecated",
+    r"If you are using transformer_engine .* the core_attn is from",
     r"`torch\.distributed\.\w+` is deprecated",
     r"`(save|load)_state_dict` is deprecated",
     r"GPTModel was called without `pg_collection`",

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from moe_plugin.training.config import load_config
+from moe_plugin.training.config.recipes import recipes
+from moe_plugin.training.config.sections import SAMPLE_TEXT
 from tests.support.ranks import on_ranks
 from tests.support.training import SMALL, TINY, read_metrics, refusal_here, train_here
 from tests.training.weights.support import command_here
@@ -13,13 +15,16 @@ FP8 = ("model.bf16=true", "model.fp8=e4m3", "model.fp8_recipe=blockwise")
 YARN = "model.yarn_rotary_scaling_factor=4"
 
 
-@pytest.mark.parametrize("recipe", ["finetune", "small"])
-def test_only_the_demo_trains_on_the_sample_text(tmp_path, recipe):
-    assert load_config(TINY).data.uses_sample_text
-    [(status, said)] = on_ranks(1, command_here, "train", recipe, f"training.output_dir={tmp_path}")
+def test_only_the_demo_trains_on_the_sample_text(tmp_path):
+    assert [name for name, path in recipes().items() if SAMPLE_TEXT in path.read_text()] == ["tiny"]
+    train = ("train", "finetune", f"training.output_dir={tmp_path}")
+    [(status, said)] = on_ranks(1, command_here, *train)
     assert status == 2
     assert "data.blend is missing; name the files" in said
     assert not any(tmp_path.iterdir())
+    # Validation on files of its own needs no blend, and so gets as far as the weights.
+    [(_, said)] = on_ranks(1, command_here, *train, "data.validation=a", "--validate", "nowhere")
+    assert "nowhere is not a folder" in said
 
 
 def start_as_a_release_did(folder, *overrides):
@@ -36,6 +41,7 @@ def start_as_a_release_did(folder, *overrides):
         run.finish()
 
 
+@pytest.mark.slow
 def test_a_run_of_a_release_resumes_with_what_a_new_one_is_refused(tmp_path):
     run, settings = tmp_path / "run", ("data.blend=null", *FP8, YARN)
     on_ranks(1, start_as_a_release_did, run, *settings, "training.steps=1")
