@@ -2,7 +2,8 @@
 
 The distributed optimizer's default format is a flat buffer in the order of the parameters, and
 its keys do not say whose order. `per_expert` has `TEGroupedMLP`'s. `SequentialMLP` and `stacked`
-each have another, often with the same total size.
+each have another, often with the same total size. This module guards what the fused experts load,
+and `compat/expert_order.py` keeps other experts from loading what they save.
 """
 
 import warnings
@@ -31,6 +32,11 @@ class FlatOptimizerGuard:
             and not flags.dist_ckpt_optim_fully_reshardable
         ):
             self._check_saving("dp_reshardable")
+
+    @property
+    def reorders(self) -> bool:
+        """Whether the job's buffers would be laid out differently without the plugin."""
+        return self._stacked or not self._same_buffers
 
     def mark(self) -> torch.Tensor | None:
         """What to save as `_extra_state`."""
@@ -65,8 +71,8 @@ class FlatOptimizerGuard:
             )
         if not self._same_buffers:
             warnings.warn(
-                f"{problem}: SequentialMLP would load this job's checkpoints scrambled, and "
-                "experts with quantised parameters not at all. Pass "
-                "--dist-ckpt-optim-fully-reshardable to keep the way back open.",
+                f"{problem}, which differs from that of this job's own experts, so only a job with "
+                "the fused experts can load it. Pass --dist-ckpt-optim-fully-reshardable to be "
+                "able to resume without them.",
                 stacklevel=1,
             )

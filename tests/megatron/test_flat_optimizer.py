@@ -5,11 +5,13 @@ import subprocess
 import sys
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from moe_plugin.errors import SettingError
+from tests.support import exhaustive
 from tests.support.moe_layer import moe_layer, with_ddp
 from tests.support.ranks import RankError, on_ranks
 from tests.support.training import ROOT
@@ -17,7 +19,7 @@ from tests.support.training import ROOT
 STOCK, PER_EXPERT, STACKED = {"stock": True}, {}, {"plugin": {"layout": "stacked"}}
 
 
-def run(experts, steps, load=None, save=None, flags=None):
+def run(experts, steps, load=None, save=None, flags=None, kind="dp_reshardable"):
     """Train one MoELayer as a job would, and return its losses."""
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -33,7 +35,7 @@ def run(experts, steps, load=None, save=None, flags=None):
         config = OptimizerConfig(lr=0.01, use_distributed_optimizer=True)
         optimizer = get_megatron_optimizer(config, [ddp])
         metadata = {
-            "distrib_optim_sharding_type": "dp_reshardable",
+            "distrib_optim_sharding_type": kind,
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
 
@@ -67,10 +69,31 @@ def run(experts, steps, load=None, save=None, flags=None):
         return losses
 
 
-def test_per_expert_resumes_from_its_own_state(tmp_path):
-    [wanted] = on_ranks(1, run, PER_EXPERT, range(6))
-    on_ranks(1, run, PER_EXPERT, range(2), save=tmp_path)
-    assert on_ranks(1, run, PER_EXPERT, range(2, 6), load=tmp_path) == [wanted[2:]]
+@pytest.mark.smoke
+@pytest.mark.parametrize("kind", ["dp_reshardable", exhaustive("dp_zero_gather_scatter")])
+def test_per_expert_resumes_from_its_own_state_and_sequential_mlp_refuses_it(tmp_path, kind):
+    wanted = on_ranks(2, run, PER_EXPERT, range(6), kind=kind)
+    on_ranks(2, run, PER_EXPERT, range(2), save=tmp_path, kind=kind)
+    resumed = on_ranks(2, run, PER_EXPERT, range(2, 6), load=tmp_path, kind=kind)
+    assert resumed == [losses[2:] for losses in wanted]
+    # These ranks never call the plugin's patches for any job.
+    with pytest.raises(RankError, match=r"AssertionError: .*order of moe_plugin's experts"):
+        on_ranks(2, run, STOCK, [2], load=tmp_path, kind=kind)
+    flags = {"no_load_optim": True}
+    [losses] = on_ranks(1, run, STOCK, [2], load=tmp_path, flags=flags, kind=kind)
+    assert losses == pytest.approx(wanted[0][2:3], abs=1e-6)
+
+
+def save_without_the_note_and_resume(folder):
+    from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
+
+    with mock.patch.object(FlatOptimizerGuard, "reorders", False):
+        run(PER_EXPERT, range(2), save=folder)
+    assert run(PER_EXPERT, range(2, 4), load=folder) == run(PER_EXPERT, range(4))[2:]
+
+
+def test_state_from_a_release_that_wrote_no_note_still_loads(tmp_path):
+    on_ranks(1, save_without_the_note_and_resume, tmp_path)
 
 
 @pytest.mark.parametrize("experts", [PER_EXPERT, STACKED], ids=["per_expert", "stacked"])

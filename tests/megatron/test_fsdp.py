@@ -41,7 +41,9 @@ def follow_ddp(plugin, settings, **sharding):
     ("plugin", "settings", "sharding"),
     [
         ({"delay_wgrad": True}, {}, {}),
-        exhaustive({}, EP, {}),
+        exhaustive({}, EP, {}),  # which leaves the experts a data-parallel group of one rank
+        exhaustive({"delay_wgrad": True}, EP, {"data_parallel_sharding_strategy": "optim_grads"}),
+        exhaustive({}, EP, {"fsdp_double_buffer": True}),
         ({}, {"mlp_chunks_for_training": 2}, {}),  # two wgrads in one backward pass
         exhaustive({}, {"recompute_granularity": "selective", "recompute_modules": ["moe"]}, {}),
         exhaustive({"delay_wgrad": True}, {}, {"data_parallel_sharding_strategy": "optim"}),
@@ -52,10 +54,8 @@ def follow_ddp(plugin, settings, **sharding):
 def test_megatron_fsdp_from_the_meta_device_follows_ddp(plugin, settings, sharding):
     if "mlp_chunks_for_training" in settings and not megatron_at_least("0.21"):
         pytest.skip("this release has no mlp_chunks_for_training")
-    if settings is EP and not megatron_at_least("0.20"):
-        pytest.skip("before 0.20, Megatron-FSDP with EP departs from DDP with any experts")
-    if "data_parallel_sharding_strategy" in sharding and not megatron_at_least("0.17"):
-        pytest.skip("on 0.16 this strategy departs from DDP with Megatron's own experts too")
+    if "optim" in sharding.values() and not megatron_at_least("0.17"):
+        pytest.skip("on 0.16 this strategy is refused with an overlapped reduction")
     on_ranks(2, follow_ddp, plugin, settings, **sharding)
 
 

@@ -23,16 +23,18 @@ MODEL = SETTINGS | {
 def gpt(plugin=None, on_te=False, layer_class=None, **settings):
     """With the fused experts unless `plugin` is False. Attention's core is Megatron's own."""
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.module import Float16Module
 
     from moe_plugin.megatron import with_fused_experts
     from moe_plugin.megatron.compat import Scope, apply_patches
+    from moe_plugin.megatron.compat.local_layers import fix_block_spec
     from moe_plugin.training import ranks
 
     settings["transformer_impl"] = "transformer_engine" if on_te else "local"
-    config = TransformerConfig(**MODEL | settings)
+    is_latent = settings.get("multi_latent_attention")
+    config = (MLATransformerConfig if is_latent else TransformerConfig)(**MODEL | settings)
     apply_patches(Scope.CRASHES)
     if on_te:
         te_source.run_tes_own_layers()
@@ -42,6 +44,8 @@ def gpt(plugin=None, on_te=False, layer_class=None, **settings):
         for layer in spec.layer_specs:
             layer.module = layer_class or layer.module
             layer.submodules.self_attention.submodules.core_attention = DotProductAttention
+        if is_latent:
+            fix_block_spec(spec, config)
         spec = spec if plugin is False else with_fused_experts(spec, **plugin or {})
         with mock.patch("torch.cuda.is_available", return_value=on_te):  # TE's layers ask
             model = GPTModel(config, spec, VOCABULARY, LENGTH)
@@ -53,7 +57,9 @@ def experts_of(model):
 
 
 def batches(step, count=2):
-    generator = torch.Generator().manual_seed(100 * step + torch.distributed.get_rank())
+    from megatron.core.parallel_state import get_data_parallel_rank
+
+    generator = torch.Generator().manual_seed(100 * step + get_data_parallel_rank())
     texts = torch.randint(VOCABULARY, (count, 2, LENGTH + 1), generator=generator)
     return iter(
         [{"tokens": t[:, :-1].contiguous(), "labels": t[:, 1:].contiguous()} for t in texts]
@@ -87,14 +93,15 @@ class Job:
         self.model, config = wrapped, wrapped.config
         for module in wrapped.modules():
             module.model_type = ModelType.encoder_or_decoder
-        precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
+        precision = {name: getattr(config, name) for name in ("bf16", "fp16", "params_dtype")}
         sharded = wrapped.ddp_config.use_distributed_optimizer
         options = OptimizerConfig(
-            lr=1e-2, use_distributed_optimizer=sharded, **precision, **optimizer
+            **{"lr": 1e-2} | optimizer, use_distributed_optimizer=sharded, **precision
         )
         self.optimizer = get_megatron_optimizer(options, [wrapped])
         config.finalize_model_grads_func = finalize_model_grads
         config.no_sync_func = wrapped.no_sync
+        config.grad_scale_func = self.optimizer.scale_loss
         self.forward_backward = get_forward_backward_func()
 
     def step(self, step):
@@ -109,7 +116,8 @@ class Job:
             forward_only=False,
         )
         loss = sum(float(each["loss"]) for each in losses) / 2
-        return {"step": step, "loss": loss, "grad_norm": float(self.optimizer.step()[1])}
+        norm = self.optimizer.step()[1]  # None if fp16 has overflowed
+        return {"step": step, "loss": loss, "grad_norm": norm and float(norm)}
 
     def curve(self, steps=range(3)):
         return [self.step(step) for step in steps]

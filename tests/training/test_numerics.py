@@ -1,11 +1,13 @@
 """What Megatron would get silently wrong, and the trainer corrects."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
 
 from moe_plugin.megatron.versions import megatron_at_least
+from tests.support.aux_losses import plain_gradient
 from tests.support.ranks import on_ranks
 from tests.support.training import EP, TP, train_here
 
@@ -34,8 +36,6 @@ def router_of(run):
 
 def error_of_the_routers_gradient(run):
     """Against the plain formula. All samples are one text, so no split changes a statistic."""
-    from megatron.core import parallel_state, tensor_parallel
-
     from moe_plugin.training import step
 
     router, inputs = router_of(run), []
@@ -46,31 +46,24 @@ def error_of_the_routers_gradient(run):
         batch["tokens"][:] = torch.arange(16) * 7
     update(run, batches)
 
-    chunks = run.config.model.get("mlp_chunks_for_training", 1)
-    weight, loss = router.weight.detach().double().requires_grad_(), 0
-    for x in (each[:, 0].contiguous() for each in inputs[:chunks]):
-        if parallel_state.get_tensor_model_parallel_world_size() > 1:
-            x = tensor_parallel.gather_from_sequence_parallel_region(x)
-        logits = x.double() @ weight.T
-        shares = logits.topk(2).indices.flatten().bincount(minlength=8) / (2 * len(x))
-        if run.config.model["moe_aux_loss_coeff"]:
-            loss += 8 * (shares * logits.softmax(1).mean(0)).sum() / chunks
-        else:
-            loss += logits.logsumexp(1).square().mean() / chunks
-    [wanted] = torch.autograd.grad(loss, weight)
+    chunks = inputs[: run.config.model.get("mlp_chunks_for_training", 1)]
+    wanted = plain_gradient(router, chunks, balancing=run.config.model["moe_aux_loss_coeff"])
     return float((router.weight.main_grad - wanted).norm() / wanted.norm())
 
 
 PER_TOKEN, ONE_BY_ONE = "model.calculate_per_token_loss=true", "training.micro_batch_size=1"
 SPLITS = [(), (EP, ONE_BY_ONE, PER_TOKEN), (*TP, PER_TOKEN), (*TP, ONE_BY_ONE)]
-CHUNKS = [("model.mlp_chunks_for_training=2",)] if megatron_at_least("0.21") else []
+CHUNKS = [("model.mlp_chunks_for_training=2",)] if megatron_at_least("0.18") else []
 
 
 def errors_in_each_split(folder, loss):
     # The global loss counts the chunks before this one too, which the plain formula does not.
     splits = SPLITS if "global" in loss[0] else SPLITS + CHUNKS
     common = (*loss, "optimizer.clip_grad=0")
-    return [inspected(folder, error_of_the_routers_gradient, *common, *s) for s in splits]
+    with mock.patch("moe_plugin.megatron.compat.aux_losses.logger") as logger:
+        errors = [inspected(folder, error_of_the_routers_gradient, *common, *s) for s in splits]
+    assert not logger.mock_calls  # a factor that the trainer has corrected is not reported
+    return errors
 
 
 def balancing(kind):
@@ -92,58 +85,6 @@ def test_an_auxiliary_loss_has_its_strength_however_the_batch_is_split(tmp_path,
         assert max(errors) < 1e-4, errors
 
 
-def counters_after_a_long_accumulation(run):
-    router, exact = router_of(run), torch.zeros(8, dtype=torch.int64)
-    for _ in range(400):
-        _, routes = router(torch.randn(33, 1, 64, dtype=torch.bfloat16))
-        exact += routes.sum(0)
-    counted = router.local_tokens_per_expert, router.global_tokens_per_expert, router.ga_steps
-    assert [each.tolist() for each in counted] == [exact.tolist(), exact.tolist(), 400]
-
-    router.local_tokens_per_expert.copy_(torch.tensor([10**6 + 300, 10**6 - 300] * 4))
-    update(run)
-    return router.expert_bias.sign().tolist()
-
-
-def test_routers_count_exactly_in_bf16_and_the_bias_moves_the_right_way(tmp_path):
-    settings = ("model.bf16=true", "model.moe_router_enable_expert_bias=true")
-    settings += ("model.moe_router_score_function=sigmoid", "model.moe_router_dtype=fp32")
-    settings += balancing("global_aux_loss")
-    [signs] = on_ranks(1, inspected, tmp_path, counters_after_a_long_accumulation, *settings)
-    assert signs == [-1, 1] * 4
-
-
-def expert_gradients_around_overflows(run):
-    """The learning rate is still 0, so the weights stay as they are."""
-    named = dict(run.model[0].named_parameters())
-    expert, dense = (
-        next(p for name, p in named.items() if name.endswith(end))
-        for end in ("experts.linear_fc1.weight", "output_layer.weight")
-    )
-    seen = []
-    for overflowing in (None, dense, None, expert, None, None, None):
-        if overflowing is not None:
-            hook = run.model[0].register_forward_hook(
-                lambda *_, p=overflowing: p.main_grad.fill_(torch.inf) is None or None
-            )
-        if update(run)[1] is None:
-            hook.remove()
-        else:
-            seen.append(
-                (float(expert.main_param.grad.norm()), float(run.optimizer.get_loss_scale()))
-            )
-    return seen
-
-
-def test_fp16_has_one_loss_scale_as_it_falls_and_as_it_grows(tmp_path):
-    settings = (EP, "model.fp16=true", "optimizer.initial_loss_scale=1024", "optimizer.clip_grad=0")
-    settings += ("optimizer.hysteresis=1", "optimizer.loss_scale_window=2")
-    for seen in on_ranks(2, inspected, tmp_path, expert_gradients_around_overflows, *settings):
-        norms, scales = zip(*seen, strict=True)
-        assert scales == (1024, 512, 256, 512, 512)
-        assert norms == pytest.approx(norms[:1] * 5, rel=0.01)
-
-
 def squared_norm_of_ones(run):
     for parameter in run.model[0].parameters():
         parameter.main_grad.fill_(1)
@@ -159,11 +100,11 @@ def test_every_parameter_counts_once_in_the_gradient_norm(tmp_path):
         assert squared == pytest.approx(count, abs=0.5)
 
 
-def warnings_of_a_resume(folder, from_before_the_repairs):
+def warnings_of_a_resume(folder, from_before_the_fixes):
     from moe_plugin.training.checkpoint import compatibility
 
     settings, record = balancing("global_aux_loss"), compatibility.record
-    if from_before_the_repairs:
+    if from_before_the_fixes:
         compatibility.record = lambda *given: record(*given) | {"repairs": {}}
     train_here(folder, *ONE_LAYER, *settings)
     compatibility.record = record
@@ -173,7 +114,7 @@ def warnings_of_a_resume(folder, from_before_the_repairs):
 
 
 @pytest.mark.parametrize("is_old", [True, False])
-def test_a_run_from_before_a_repair_is_told_what_changes(tmp_path, is_old):
+def test_a_run_from_before_a_fix_is_told_what_changes(tmp_path, is_old):
     [log] = on_ranks(1, warnings_of_a_resume, tmp_path, is_old)
-    assert log.count("mathematics changes here") == is_old
+    assert log.count("changes here") == is_old
     assert ("global_aux_loss was divided by" in log) == is_old

@@ -2,8 +2,15 @@
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.megatron.compat import aux_losses, gradients, local_layers, replay  # noqa: F401
-from moe_plugin.megatron.compat.registry import Scope, apply_patches
+from moe_plugin.megatron.compat import (  # noqa: F401
+    aux_losses,
+    expert_order,
+    fsdp_gradients,
+    gradients,
+    local_layers,
+    replay,
+)
+from moe_plugin.megatron.compat.registry import APPLIED, Scope, apply_patches
 
 
 def patch_megatron() -> None:
@@ -12,5 +19,7 @@ def patch_megatron() -> None:
 
 
 def check_job(config: TransformerConfig) -> None:
-    """Call for each MoE layer that is built, so that the job meets no known bug unpatched."""
+    """Call for each MoE layer that is built. It patches, and reports the bugs that it leaves."""
     patch_megatron()
+    if Scope.TRAINER not in APPLIED:
+        aux_losses.report_factors(config)

@@ -17,7 +17,7 @@ from moe_plugin.megatron.versions import megatron_at_least
 _COUNTERS = ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
 
 
-@wrap(Scope.TRAINER, ChainedOptimizer, "prepare_grads", when=lambda o: len({*loss_scalers(o)}) > 1)
+@wrap(Scope.ANY_JOB, ChainedOptimizer, "prepare_grads", when=lambda o: len({*loss_scalers(o)}) > 1)
 def _keep_loss_scales_equal(prepare_grads: Callable, optimizer: ChainedOptimizer) -> bool:
     """In fp16 the loss takes the first optimizer's scale, but the experts' divides by its own."""
     scalers = loss_scalers(optimizer)
@@ -35,7 +35,7 @@ def _float_counters(router: TopKRouter) -> list[str]:
     return [n for n, b in router.named_buffers() if n in _COUNTERS and b.is_floating_point()]
 
 
-@wrap(Scope.TRAINER, TopKRouter, "_apply", when=_float_counters)
+@wrap(Scope.ANY_JOB, TopKRouter, "_apply", when=_float_counters)
 def _count_in_integers(cast: Callable, router: TopKRouter, *args: Any, **kwargs: Any) -> nn.Module:
     """Casting a model to 16 bits casts its routers' token counters too, which then lose tokens."""
     for name in _float_counters(router):
@@ -43,7 +43,7 @@ def _count_in_integers(cast: Callable, router: TopKRouter, *args: Any, **kwargs:
     return cast(router, *args, **kwargs)
 
 
-@wrap(Scope.TRAINER, optimizers, "_get_param_groups", needed=not megatron_at_least("0.21"))
+@wrap(Scope.ANY_JOB, optimizers, "_get_param_groups", needed=not megatron_at_least("0.21"))
 def _mark_sinks(group: Callable, model_chunks: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
     """The gradient norm takes each tensor-parallel rank's attention sinks for the first rank's."""
     for name, parameter in nn.ModuleList(model_chunks).named_parameters():
@@ -54,7 +54,8 @@ def _mark_sinks(group: Callable, model_chunks: list[nn.Module], *args: Any, **kw
 
 def _split_by_tokens(attention: nn.Module, kv: Tensor) -> Tensor:
     config, group = attention.config, attention.tp_group
-    if kv.size(-1) == config.kv_lora_rank + config.qk_pos_emb_head_dim:
+    width = config.kv_lora_rank + config.qk_pos_emb_head_dim
+    if kv.size(-1) == width or not config.sequence_parallel:  # without it, MoE layers refuse TP
         return kv
     whole = tensor_parallel.gather_from_tensor_model_parallel_region(kv, group)
     return tensor_parallel.scatter_to_sequence_parallel_region(whole, group)
@@ -64,7 +65,7 @@ def _is_split(attention: nn.Module) -> bool:
     return attention.config.sequence_parallel and hasattr(attention, "linear_kv_down_proj")
 
 
-@wrap(Scope.TRAINER, mla.MLASelfAttention, "get_query_key_value_tensors", when=_is_split)
+@wrap(Scope.ANY_JOB, mla.MLASelfAttention, "get_query_key_value_tensors", when=_is_split)
 def _sum_rotary_keys(project: Callable, attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Latent attention's rotary keys get the gradient of one tensor-parallel rank's heads only.
 
@@ -74,3 +75,16 @@ def _sum_rotary_keys(project: Callable, attention: nn.Module, *args: Any, **kwar
         lambda _, __, output: (_split_by_tokens(attention, output[0]), output[1])
     ):
         return project(attention, *args, **kwargs)
+
+
+if megatron_at_least("0.17"):  # which adds two variants with the same bug
+    from megatron.core.transformer.experimental_attention_variant import absorbed_mla
+
+    _absorbed = absorbed_mla.AbsorbedMLASelfAttention
+    wrap(Scope.ANY_JOB, _absorbed, "get_query_key_value_tensors", when=_is_split)(_sum_rotary_keys)
+
+    @wrap(Scope.ANY_JOB, mla.FusedMLASelfAttention, "_qkv_down_projection")
+    def _sum_fused_rotary_keys(project: Callable, attention: nn.Module, x: Tensor) -> tuple:
+        """With `mla_down_proj_fusion`, the rotary keys get one rank's gradient in the same way."""
+        queries, kv = project(attention, x)
+        return queries, _split_by_tokens(attention, kv)

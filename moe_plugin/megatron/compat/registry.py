@@ -24,14 +24,15 @@ class Patch(NamedTuple):
 
 
 PATCHES: list[Patch] = []
+APPLIED: set[Scope] = set()
 
 
-@functools.cache
 def apply_patches(scope: Scope) -> None:
     """Patch the process, for good. A second call does nothing."""
-    for patch in PATCHES:
+    for patch in PATCHES if scope not in APPLIED else ():
         if patch.scope is scope and patch.needed:
             setattr(patch.owner, patch.name, patch.replace(getattr(patch.owner, patch.name, None)))
+    APPLIED.add(scope)
 
 
 def assign(scope: Scope, owner: object, name: str, value: object, needed: bool, why: str) -> None:
