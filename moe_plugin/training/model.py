@@ -46,8 +46,7 @@ def build_optimizer(
 
 def build_chunks(config: Config, megatron: MegatronConfig) -> list[GPTModel]:
     """One bare model, or one for each virtual pipeline stage."""
-    for scope in (Scope.ANY_JOB, Scope.CRASHES, Scope.TRAINER):
-        apply_patches(scope)
+    apply_patches(Scope.ANY_JOB, Scope.CRASHES, Scope.TRAINER)
     stages = megatron.transformer.virtual_pipeline_model_parallel_size
     with megatron_refusals("model"):
         return [_chunk(config, megatron, stage) for stage in (range(stages) if stages else [None])]

@@ -32,12 +32,9 @@ def recomputing(*modules):
 def curve_and_copies(plugin, settings):
     from megatron.core.transformer.moe import token_dispatcher
 
-    from moe_plugin.megatron.compat.repairs import repair_stock_experts
-
     with contextlib.ExitStack() as stack:
         deepep.stand_in()
         model = stack.enter_context(gpt(plugin, num_layers=1, **settings))
-        repair_stock_experts(model)
         with torch.no_grad():  # the same weights in any experts
             for name, parameter in experts_of(model)[0].named_parameters():
                 place = "".join(sorted(name.replace("local_experts", "").replace(".", "")))

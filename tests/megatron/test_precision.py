@@ -71,12 +71,12 @@ def layers_in_fp8(**settings):
     from megatron.core.transformer.transformer_block import TransformerBlock
 
     from moe_plugin.megatron import with_fused_experts
-    from moe_plugin.megatron.compat import repairs
+    from moe_plugin.megatron.compat import Scope, apply_patches
     from moe_plugin.training import ranks
 
     config = TransformerConfig(**SETTINGS | settings)
     vars(config).update(fp8="e4m3", fp8_recipe="blockwise", first_last_layers_bf16=True)
-    repairs.repair_torch_norm()
+    apply_patches(Scope.CRASHES)
     with ranks.model_parallel(config):
         ranks.seed_step(0, 0)
         spec = with_fused_experts(get_gpt_layer_local_spec(num_experts=4), delay_wgrad=True)

@@ -8,6 +8,7 @@ from moe_plugin.megatron.compat import (  # noqa: F401
     fsdp_gradients,
     gradients,
     local_layers,
+    optimizer_state,
     replay,
 )
 from moe_plugin.megatron.compat.registry import APPLIED, Scope, apply_patches
@@ -21,5 +22,5 @@ def patch_megatron() -> None:
 def check_job(config: TransformerConfig) -> None:
     """Call for each MoE layer that is built. It patches, and reports the bugs that it leaves."""
     patch_megatron()
-    if Scope.TRAINER not in APPLIED:
+    if not any(patch.scope is Scope.TRAINER for patch in APPLIED):
         aux_losses.report_factors(config)

@@ -7,6 +7,7 @@ from megatron.core import optimizer as optimizers
 from megatron.core import tensor_parallel
 from megatron.core.optimizer import ChainedOptimizer
 from megatron.core.transformer import multi_latent_attention as mla
+from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
@@ -52,7 +53,7 @@ def _mark_sinks(group: Callable, model_chunks: list[nn.Module], *args: Any, **kw
     return group(model_chunks, *args, **kwargs)
 
 
-def _split_by_tokens(attention: nn.Module, kv: Tensor) -> Tensor:
+def _split_by_tokens(attention: Attention, kv: Tensor) -> Tensor:
     config, group = attention.config, attention.tp_group
     width = config.kv_lora_rank + config.qk_pos_emb_head_dim
     if kv.size(-1) == width or not config.sequence_parallel:  # without it, MoE layers refuse TP
@@ -61,12 +62,12 @@ def _split_by_tokens(attention: nn.Module, kv: Tensor) -> Tensor:
     return tensor_parallel.scatter_to_sequence_parallel_region(whole, group)
 
 
-def _is_split(attention: nn.Module) -> bool:
+def _is_split(attention: Attention) -> bool:
     return attention.config.sequence_parallel and hasattr(attention, "linear_kv_down_proj")
 
 
 @wrap(Scope.ANY_JOB, mla.MLASelfAttention, "get_query_key_value_tensors", when=_is_split)
-def _sum_rotary_keys(project: Callable, attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _sum_rotary_keys(project: Callable, attention: Attention, *args: Any, **kwargs: Any) -> Any:
     """Latent attention's rotary keys get the gradient of one tensor-parallel rank's heads only.
 
     Megatron sums over the ranks if their projection's output is split by tokens, not by columns.
@@ -84,7 +85,7 @@ if megatron_at_least("0.17"):  # which adds two variants with the same bug
     wrap(Scope.ANY_JOB, _absorbed, "get_query_key_value_tensors", when=_is_split)(_sum_rotary_keys)
 
     @wrap(Scope.ANY_JOB, mla.FusedMLASelfAttention, "_qkv_down_projection")
-    def _sum_fused_rotary_keys(project: Callable, attention: nn.Module, x: Tensor) -> tuple:
+    def _sum_fused_rotary_keys(project: Callable, attention: Attention, x: Tensor) -> tuple:
         """With `mla_down_proj_fusion`, the rotary keys get one rank's gradient in the same way."""
         queries, kv = project(attention, x)
         return queries, _split_by_tokens(attention, kv)

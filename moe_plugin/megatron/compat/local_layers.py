@@ -1,5 +1,6 @@
 """Makes Megatron's own layers, which it uses without Transformer Engine (TE), build and train."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,6 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from torch import nn
 
 from moe_plugin.megatron.compat.registry import Scope, assign, wrap
 from moe_plugin.megatron.versions import megatron_at_least
@@ -46,16 +46,18 @@ def _recompute_without_fp8(init: Callable, checkpoint: object, fp8: Any = None, 
 @wrap(Scope.CRASHES, WrappedTorchNorm, "__new__")
 def _allow_norm(new: Callable, cls: type, config: TransformerConfig, *args: Any, **kw: Any) -> Any:
     """PyTorch's norms are refused under sequence parallelism, for want of one attribute."""
+    with contextlib.suppress(AssertionError):
+        return new(cls, config, *args, **kw)
     unsplit = copy.copy(config)
     unsplit.sequence_parallel = False
     norm = new(cls, unsplit, *args, **kw)
     for parameter in norm.parameters():
-        parameter.sequence_parallel = config.sequence_parallel  # sums its gradient over the ranks
+        parameter.sequence_parallel = True  # which sums its gradient over the ranks
     return norm
 
 
 @wrap(Scope.CRASHES, SequentialMLP, "__init__")
-def _copy_before_bias(init: Callable, experts: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _copy_before_bias(init: Callable, experts: SequentialMLP, *args: Any, **kwargs: Any) -> None:
     """An expert adds its second bias in place to a view, which autograd forbids."""
     init(experts, *args, **kwargs)
     for expert in experts.local_experts if experts.config.add_bias_linear else ():

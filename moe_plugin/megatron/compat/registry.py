@@ -1,4 +1,4 @@
-"""The list of Megatron's names that the plugin replaces, each with its reason and its test."""
+"""The names that the plugin replaces for Megatron's sake, each with its reason and its test."""
 
 import enum
 import functools
@@ -12,6 +12,7 @@ class Scope(enum.Enum):
     TRAINER = "bugs that only scale an auxiliary loss, to which other jobs are tuned"
     SWITCH = "what lets the plugin reach a model's layers, and check that it did"
     MS_SWIFT = "features of ms-swift that would silently skip the fused experts"
+    CPU = "Megatron's assumption that there is a GPU"
 
 
 class Patch(NamedTuple):
@@ -24,15 +25,15 @@ class Patch(NamedTuple):
 
 
 PATCHES: list[Patch] = []
-APPLIED: set[Scope] = set()
+APPLIED: set[Patch] = set()
 
 
-def apply_patches(scope: Scope) -> None:
-    """Patch the process, for good. A second call does nothing."""
-    for patch in PATCHES if scope not in APPLIED else ():
-        if patch.scope is scope and patch.needed:
+def apply_patches(*scopes: Scope) -> None:
+    """Patch the process, for good. No patch is applied twice."""
+    for patch in PATCHES:
+        if patch.scope in scopes and patch.needed and patch not in APPLIED:
             setattr(patch.owner, patch.name, patch.replace(getattr(patch.owner, patch.name, None)))
-    APPLIED.add(scope)
+            APPLIED.add(patch)
 
 
 def assign(scope: Scope, owner: object, name: str, value: object, needed: bool, why: str) -> None:

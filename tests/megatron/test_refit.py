@@ -3,9 +3,8 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_plugin.errors import SettingError
 from moe_plugin.megatron.versions import megatron_at_least
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RankError, on_ranks
 
 
 def build(layout, seed, ep):
@@ -36,16 +35,13 @@ def swap(layout, source_ep):
     empty = torch.empty
     torch.empty = lambda *size, pin_memory=False, **options: empty(*size, **options)
     source, target = build(layout, 1, source_ep), build(layout, 2, 2)
-    try:
-        swap_model_weights(source, target, "gloo")
-    except SettingError as error:
-        return str(error)
+    swap_model_weights(source, target, "gloo")
     return all(map(torch.equal, target.parameters(), build(layout, 1, 2).parameters()))
 
 
 @pytest.mark.current
 @pytest.mark.skipif(not megatron_at_least("0.21"), reason="before 0.21, one rank plans for all")
-def test_weights_are_swapped_or_the_layout_that_can_is_named():
+def test_weights_are_swapped_or_megatron_raises():
     assert on_ranks(2, swap, "per_expert", 1) == on_ranks(2, swap, "stacked", 2) == [True] * 2
-    for message in on_ranks(2, swap, "stacked", 1):
-        assert "from 4 stacked experts a rank to 2; build both models with layout='per" in message
+    with pytest.raises(RankError, match="swap_model_weights"):
+        on_ranks(2, swap, "stacked", 1)
