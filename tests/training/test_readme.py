@@ -66,6 +66,7 @@ def test_the_commands_in_a_shell_on_all_sixteen_ranks(folder):
         "PYTHON": sys.executable,
         "NPROC_PER_NODE": "16",
         "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
     }
     script = " && ".join(
         [PREPARE, f"{TRAIN} {BRIEF} training.global_batch_size=8", EXPORT, GENERATE]
