@@ -4,101 +4,88 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.interface import Activation, Destination, Projection, Unquantised
-from moe_plugin.backends.torch.kernels import HostGroups
+from moe_plugin.backends.interface import Activation
 from moe_plugin.bench.contestants.peers import activate
+from moe_plugin.bench.timing import Mark
+from moe_plugin.bench.workload import Workload
 
 
-class BareGemms(Unquantised):
-    """The six products alone, with fp32 accumulation of the wgrads. It is not an MLP."""
-
-    def __init__(self, activation: Activation) -> None:
-        self.activation = activation
-
-    def group(self, counts: Tensor, num_rows: int) -> HostGroups:
-        return HostGroups(counts, [num_rows], num_rows)
-
-    def fc1_forward(
-        self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Projection
-    ) -> tuple[Tensor, Tensor]:
-        h = F.linear(x, fc1.weight[0])
-        return h, self._like_a(h)
-
-    def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Projection) -> Tensor:
-        return F.linear(a, fc2.weight[0])
-
-    def fc2_dgrad(
-        self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return h, dy @ fc2.weight[0], probs
-
-    def fc1_dgrad(self, groups: HostGroups, dh: Tensor, fc1: Projection) -> Tensor:
-        return dh @ fc1.weight[0]
-
-    def wgrad(
-        self,
-        groups: HostGroups,
-        grad_output: Tensor,
-        inputs: Tensor,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
-    ) -> None:
-        if weight is not None:
-            _add_product(weight.tensors[0], grad_output.T, inputs)
-
-    def _like_a(self, h: Tensor) -> Tensor:
-        return h.view(self.activation.halves * len(h), -1)[: len(h)]
-
-
-class DenseMLP(BareGemms):
+def dense(work: Workload, mark: Mark) -> list[Tensor]:
     """The layer's whole arithmetic. On a GPU, the activation is one kernel each way."""
-
-    def fc1_forward(
-        self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Projection
-    ) -> tuple[Tensor, Tensor]:
-        h = F.linear(x, fc1.weight[0], None if fc1.bias is None else fc1.bias[0])
-        if not h.is_cuda:
-            return h, activate(self.activation, h, probs[:, None])
-        from moe_plugin.bench.contestants import dense_activation
-
-        return h, dense_activation.forward(self.activation, h, probs)
-
-    def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Projection) -> Tensor:
-        y = F.linear(a, fc2.weight[0])
-        return y if fc2.bias is None else y.addcmul_(probs.to(y.dtype)[:, None], fc2.bias[0])
-
-    def fc2_dgrad(
-        self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        g = dy @ fc2.weight[0]
-        if h.is_cuda:
-            from moe_plugin.bench.contestants import dense_activation
-
-            dh, a, dp = dense_activation.backward(self.activation, h, probs, g)
-        else:
-            leaves = h.detach().requires_grad_(), probs.detach().requires_grad_()
-            a = activate(self.activation, leaves[0], leaves[1][:, None])
-            dh, dp = torch.autograd.grad(a, leaves, g)
-        return dh, a.detach(), dp if fc2.bias is None else dp + dy @ fc2.bias[0]
-
-    def wgrad(
-        self,
-        groups: HostGroups,
-        grad_output: Tensor,
-        inputs: Tensor,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
-    ) -> None:
-        super().wgrad(groups, grad_output, inputs, bias_scale, weight, bias)
-        if bias is not None and bias_scale is None:
-            bias.tensors[0].add_(grad_output.sum(0, dtype=torch.float32))
-        elif bias is not None and bias_scale is not None:
-            bias.tensors[0].add_(bias_scale.to(grad_output.dtype) @ grad_output)
+    x, dy, probs, activation = work.x, work.dy, work.probs, work.problem.activation
+    (w1, w2, *biases), (dw1, dw2, *bias_grads) = _of_first_expert(work)
+    mark("plan")
+    h = F.linear(x, w1, biases[0] if biases else None)
+    a = _activation_forward(activation, h, probs)
+    mark("fc1_forward")
+    y = F.linear(a, w2)
+    if biases:
+        y.addcmul_(probs.to(y.dtype)[:, None], biases[1])
+    mark("fc2_forward")
+    dh, a, dp = _activation_backward(activation, h, probs, dy @ w2)
+    if biases:
+        dp = dp + dy @ biases[1]
+    mark("fc2_dgrad")
+    dx = dh @ w1
+    mark("fc1_dgrad")
+    _add_product(dw2, dy.T, a)
+    if biases:
+        bias_grads[1].add_(probs.to(dy.dtype) @ dy)
+    mark("fc2_wgrad")
+    _add_product(dw1, dh.T, x)
+    if biases:
+        bias_grads[0].add_(dh.sum(0, dtype=torch.float32))
+    mark("fc1_wgrad")
+    return [y, dx, dp]
 
 
-CEILINGS = {"dense": DenseMLP, "gemms": BareGemms}
+def gemms(work: Workload, mark: Mark) -> None:
+    """The six products alone, with fp32 accumulation of the wgrads. It is not an MLP."""
+    (w1, w2, *_), (dw1, dw2, *_) = _of_first_expert(work)
+    mark("plan")
+    h = F.linear(work.x, w1)
+    mark("fc1_forward")
+    a = h.view(-1, w2.shape[1])[: len(h)]  # any contiguous matrix of this shape will do
+    F.linear(a, w2)
+    mark("fc2_forward")
+    a = work.dy @ w2
+    mark("fc2_dgrad")
+    torch.mm(h, w1)
+    mark("fc1_dgrad")
+    _add_product(dw2, work.dy.T, a)
+    mark("fc2_wgrad")
+    _add_product(dw1, h.T, work.x)
+    mark("fc1_wgrad")
+
+
+CEILINGS = {"dense": dense, "gemms": gemms}
+
+
+def _of_first_expert(work: Workload) -> tuple[list[Tensor], list[Tensor]]:
+    """Its two weights and then any biases, and their gradients in the same order."""
+    names = sorted(work.parameters, key=lambda name: name.endswith("bias"))
+    return [work.parameters[n].data[0] for n in names], [work.main_grads[n][0] for n in names]
+
+
+def _activation_forward(activation: Activation, h: Tensor, probs: Tensor) -> Tensor:
+    if not h.is_cuda:
+        return activate(activation, h, probs[:, None])
+    from moe_plugin.bench.contestants import dense_activation
+
+    return dense_activation.forward(activation, h, probs)
+
+
+def _activation_backward(
+    activation: Activation, h: Tensor, probs: Tensor, g: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not h.is_cuda:
+        h, probs = h.detach().requires_grad_(), probs.detach().requires_grad_()
+        a = activate(activation, h, probs[:, None])
+        dh, dp = torch.autograd.grad(a, (h, probs), g)
+        return dh, a.detach(), dp
+    from moe_plugin.bench.contestants import dense_activation
+
+    return dense_activation.backward(activation, h, probs, g)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

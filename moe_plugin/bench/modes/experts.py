@@ -106,8 +106,7 @@ class _Entry:
         if self.name == deepgemm.NAME:
             return {"step": deepgemm.step_of(work)}
         if self.name in CEILINGS:
-            ceiling: Any = CEILINGS[self.name](work.problem.activation)
-            return {"step": functools.partial(kernel_step, ceiling, work, counts.host)}
+            return {"step": functools.partial(CEILINGS[self.name], work)}
         if self.name not in self.built:
             self.built[self.name] = contestants.build_experts(self.name, work)
         experts = self.built[self.name]
@@ -133,8 +132,6 @@ class _Entry:
         work.zero_grads()
         with poisoned_memory() if result.ours else contextlib.nullcontext():
             outputs = steps["step"](unmarked)
-        if self.name in CEILINGS:
-            outputs = [outputs[name] for name in ("y", "dx", "dp")]
         if self.name not in ("gemms", deepgemm.NAME):  # which compute no MLP
             outputs += work.main_grads.values()
             limit = FP8_TOLERANCE if self.name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
