@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from moe_plugin.bench import report
-from moe_plugin.bench.contestants import deepgemm
+from moe_plugin.bench.contestants import deepgemm, optional
 from moe_plugin.bench.modes import experts
 from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.shapes import Shape
@@ -79,7 +79,7 @@ def stand_in_for_deepgemm():
 def test_deepgemm_is_checked_and_raced_gemm_by_gemm(monkeypatch):
     task = Task("s", Shape(256, 128, 2, 512), torch.bfloat16, 1, ["torch"], ["deepgemm"])
     task = dataclasses.replace(task, fp8="blockwise")
-    monkeypatch.setattr(deepgemm, "missing", lambda: None)
+    monkeypatch.delitem(optional._GPU_PACKAGES, "deepgemm")
     monkeypatch.setitem(sys.modules, "deep_gemm", library := stand_in_for_deepgemm())
     printed = report.shape_report("s", experts.race(task))
     assert re.search("torch-fp8's GEMMs against deepgemm's: .*x fc1_forward.*x fc1_wgrad", printed)

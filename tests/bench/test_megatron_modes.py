@@ -32,7 +32,7 @@ def test_megatrons_experts_race_and_one_that_is_missing_says_why():
     results = {r.contestant: r for r in race("experts", ["sequential", "te_grouped"])}
     assert results["sequential"].relative_error < 1e-5
     assert results["sequential"].dgrad_ms > 0
-    assert "needs Transformer Engine" in results["te_grouped"].failure
+    assert "needs the package transformer_engine" in results["te_grouped"].failure
     assert list(results["torch"].speedup) == ["sequential"]
 
 
@@ -46,15 +46,15 @@ def test_a_whole_layer():
 
 def race_a_rival():
     """Their kernels need a GPU. The oracle takes the place of one."""
-    from moe_plugin.bench.contestants import rivals
+    from moe_plugin.bench.contestants import optional, rivals
 
     def kernel(tokens, indices, probs, w1, w2):
         return oracle.routed(tokens, indices, probs, w1, w2=w2)
 
-    rivals._RIVALS["liger"], missing = (kernel, ""), rivals.missing
+    rivals.RIVALS["liger"] = kernel
+    del optional._GPU_PACKAGES["liger"]
     shape = Shape(64, 32, 8, 256)
-    rivals.missing = lambda name: name != "liger" and missing(name)
-    task = Task("tiny", shape, torch.float32, 1, ["torch"], rivals.RIVALS, layout="per_expert")
+    task = Task("tiny", shape, torch.float32, 1, ["torch"], [*rivals.RIVALS], layout="per_expert")
     names = set()
     with register_module_forward_hook(lambda module, *_: names.update(module.state_dict())):
         return call_in("layer", "race", task), names

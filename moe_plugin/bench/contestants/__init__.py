@@ -9,7 +9,7 @@ import torch
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, engine_for, load_backend
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.interface import Problem
-from moe_plugin.bench.contestants import deepgemm, peers, rivals, stock
+from moe_plugin.bench.contestants import deepgemm, optional, peers, rivals, stock
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.results import FP8_SUFFIX
@@ -35,11 +35,8 @@ def runnable_backends(problem: Problem, bias: bool = False) -> list[str]:
 
 def installed_peers(among: Sequence[str]) -> list[str]:
     """Compiling for a CPU takes long and needs a C++ compiler, so there it must be asked for."""
-    absent = [_UNDIRECTED, *(name for name in stock.STOCK if stock.missing(name))]
-    absent += [name for name in rivals.RIVALS if rivals.missing(name)]
-    absent += [deepgemm.NAME] if deepgemm.missing() else []
-    absent += [] if torch.cuda.is_available() else ["grouped_mm_compiled"]
-    return [name for name in among if name not in absent]
+    only_if_named = [_UNDIRECTED] + ([] if torch.cuda.is_available() else ["grouped_mm_compiled"])
+    return [name for name in among if name not in only_if_named and not optional.missing(name)]
 
 
 def build_experts(name: str, work: Workload) -> Experts:

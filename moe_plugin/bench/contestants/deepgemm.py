@@ -1,7 +1,6 @@
 """DeepGEMM's grouped FP8 GEMMs on Hopper: the six products alone, on operands quantised already."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK
+from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.timing import Mark, Step
 from moe_plugin.bench.workload import FP8_TOLERANCE, Workload, checked_error
 from moe_plugin.errors import SettingError
@@ -16,15 +16,9 @@ from moe_plugin.errors import SettingError
 NAME = "deepgemm"
 
 
-def missing() -> str | None:
-    is_here = importlib.util.find_spec("deep_gemm") and torch.cuda.is_available()
-    return None if is_here else "needs the package deep_gemm and a GPU"
-
-
 def step_of(work: Workload) -> Step:
     """With balanced counts. Each GEMM is checked on its last expert."""
-    if reason := missing():
-        raise SettingError(f"{NAME} {reason}; install it, or leave {NAME} out.")
+    optional.require(NAME)
     shape = work.shape
     sizes = shape.hidden_size, shape.ffn_hidden_size, shape.rows / shape.num_experts
     if not work.fp8 or any(size % BLOCK for size in sizes):

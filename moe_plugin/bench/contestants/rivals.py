@@ -1,7 +1,6 @@
 """Other projects' experts, which take tokens, top-k indices and weights as we do."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.interface import Activation
-from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.contestants import optional, stock
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
@@ -52,25 +51,12 @@ def _qwen3_experts(kind: str, experts: int, hidden: int, width: int) -> Any:
         return Qwen3MoeExperts(config)
 
 
-# Each with its package.
-_RIVALS: dict[str, tuple[Callable[..., Tensor], str]] = {
-    "liger": (_liger, "liger_kernel"),
-    "sonicmoe": (_sonicmoe, "sonicmoe"),
-    "transformers": (_transformers, "transformers.integrations.moe"),
-    "transformers_eager": (
-        functools.partial(_transformers, kind="eager"),
-        "transformers.integrations.moe",
-    ),
+RIVALS: dict[str, Callable[..., Tensor]] = {
+    "liger": _liger,
+    "sonicmoe": _sonicmoe,
+    "transformers": _transformers,
+    "transformers_eager": functools.partial(_transformers, kind="eager"),
 }
-RIVALS = tuple(_RIVALS)
-
-
-def missing(name: str) -> str | None:
-    package = _RIVALS[name][1]
-    if name.startswith("transformers"):
-        return None if importlib.util.find_spec(package) else "needs transformers 5"
-    is_here = importlib.util.find_spec(package) and torch.cuda.is_available()
-    return None if is_here else f"needs the package {package} and a GPU"
 
 
 def suit(work: Workload) -> bool:
@@ -79,15 +65,14 @@ def suit(work: Workload) -> bool:
 
 def moe_layer(name: str, work: Workload) -> Any:
     """Behind the same router and dispatcher as ours, so that only the kernels differ."""
-    if reason := missing(name):
-        raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
+    optional.require(name)
     if not suit(work):
         raise SettingError(f"{name} is compared only on plain SwiGLU; use another shape.")
-    layer, (run, _) = stock.moe_layer("torch", work, layout="stacked"), _RIVALS[name]
+    layer = stock.moe_layer("torch", work, layout="stacked")
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
 
     def forward(tokens: Tensor, _: None, probs: Tensor, routing: Any) -> tuple[Tensor, None]:
-        return run(tokens, routing.indices, probs, *weights), None
+        return RIVALS[name](tokens, routing.indices, probs, *weights), None
 
     layer.experts.forward = forward
     return layer

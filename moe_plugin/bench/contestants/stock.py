@@ -10,20 +10,13 @@ from typing import Any
 import torch
 from torch import distributed
 
+from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
 from moe_plugin.bench.results import FP8_SUFFIX
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
 STOCK = ("sequential", "te_grouped", "te_op_fuser")
-
-
-def missing(name: str) -> str | None:
-    """Why these experts of Megatron's cannot run here."""
-    if importlib.util.find_spec("megatron") is None:
-        return "needs megatron-core"
-    has_te = importlib.util.find_spec("transformer_engine") and torch.cuda.is_available()
-    return None if name == "sequential" or has_te else "needs Transformer Engine and a GPU"
 
 
 def stock_experts(name: str, work: Workload) -> Experts:
@@ -40,8 +33,7 @@ def top_k(work: Workload) -> int:
 
 def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
     """`name` is one of `STOCK`, or one of our backends. The router is left uninitialised."""
-    if reason := missing(name if name in STOCK else "sequential"):
-        raise SettingError(f"{name} {reason}; install it, or leave {name} out.")
+    optional.require(name)
     start_megatron()
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer import ModuleSpec, build_module
@@ -135,7 +127,7 @@ def _config(name: str, work: Workload) -> Any:
         moe_router_load_balancing_type="none",
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=grouped,
-        moe_permute_fusion=missing("te_grouped") is None,
+        moe_permute_fusion=optional.missing("te_grouped") is None,
         bias_activation_fusion=on_gpu and (plain_swiglu or shape.activation == "quick_geglu"),
         gradient_accumulation_fusion=grouped or apex,
         **options,

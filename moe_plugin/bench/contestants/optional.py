@@ -1,0 +1,34 @@
+"""The peers that need a package which may not be installed."""
+
+import importlib.util
+
+import torch
+
+from moe_plugin.errors import SettingError
+
+_GPU_PACKAGES = {
+    "te_grouped": "transformer_engine",
+    "te_op_fuser": "transformer_engine",
+    "liger": "liger_kernel",
+    "sonicmoe": "sonicmoe",
+    "deepgemm": "deep_gemm",
+}
+
+
+def missing(peer: str) -> str | None:
+    """Why the peer cannot run here."""
+    package = _GPU_PACKAGES.get(peer)
+    if package and not (importlib.util.find_spec(package) and torch.cuda.is_available()):
+        return f"needs the package {package} and a GPU"
+    if peer.startswith("transformers"):
+        return (
+            None
+            if importlib.util.find_spec("transformers.integrations.moe")
+            else "needs transformers 5"
+        )
+    return None
+
+
+def require(peer: str) -> None:
+    if reason := missing(peer):
+        raise SettingError(f"{peer} {reason}; install it, or leave {peer} out.")
