@@ -7,7 +7,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 from megatron.core.optimizer import MegatronOptimizer
 
-from moe_plugin.megatron.compat.optimizer_state import member_optimizers
+from moe_plugin.megatron.compat.optimizer_state import member_optimizers, uses_torch_adam
 
 
 def forgo_extra_state(sharded_state: dict[str, Any]) -> None:
@@ -26,8 +26,7 @@ def convert_step_counts(saved: dict[Any, Any], optimizer: MegatronOptimizer) -> 
     PyTorch's counts for each parameter, and the fused ones for each group. Megatron converts
     neither way, and a fused Adam that finds no count silently starts its bias correction again.
     """
-    members = member_optimizers(optimizer)
-    per_parameter = any(isinstance(member.optimizer, torch.optim.Adam) for member in members)
+    per_parameter = any(map(uses_torch_adam, member_optimizers(optimizer)))
     counts = []
     for adam in adam_states(saved):
         counts += [group.pop("step") for group in adam["param_groups"] if "step" in group]

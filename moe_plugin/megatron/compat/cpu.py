@@ -18,6 +18,7 @@ from torch import Tensor, distributed
 from moe_plugin.megatron.compat.registry import Scope, apply_patches, assign, wrap
 
 _CPU = torch.device("cpu")
+_replace = functools.partial(assign, Scope.CPU)
 
 
 @functools.cache
@@ -33,11 +34,6 @@ def run_megatron_on_cpu() -> None:
     )
     # Megatron's fused elementwise functions would compile for minutes.
     torch.compiler.set_stance("force_eager")
-
-
-def _replace(owner: object, why: str, **names: object) -> None:
-    for name, value in names.items():
-        assign(Scope.CPU, owner, name, value, True, why)
 
 
 def _do_nothing(*_: object) -> None:

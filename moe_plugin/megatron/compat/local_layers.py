@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,17 +23,16 @@ try:
 except ImportError:  # before 0.21
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-for _owner, _name, _value, _why in (
-    (moe_utils, "te_general_gemm", None, "The router reads this name, which only TE defines."),
-    (ColumnParallelLinear, "backward_dw", lambda _: None, "Delayed wgrad calls this method."),
-    (RowParallelLinear, "backward_dw", lambda _: None, "Delayed wgrad calls this method."),
-):
-    assign(Scope.CRASHES, _owner, _name, _value, not hasattr(_owner, _name), _why)
-
-_mocked = mla.HAVE_TE and not isinstance(mla.TELinear, type)
-assign(Scope.CRASHES, mla, "HAVE_TE", False, _mocked, "Latent attention mistakes a mock for TE.")
+_fix = functools.partial(assign, Scope.CRASHES)
+_is_missing = not hasattr(moe_utils, "te_general_gemm")
+_fix(moe_utils, "The router reads a name that only TE defines.", _is_missing, te_general_gemm=None)
+for _linear in (ColumnParallelLinear, RowParallelLinear):
+    _is_missing = not hasattr(_linear, "backward_dw")
+    _fix(_linear, "Delayed wgrad calls this method.", _is_missing, backward_dw=lambda _: None)
+_is_mocked = mla.HAVE_TE and not isinstance(mla.TELinear, type)
+_fix(mla, "Latent attention mistakes a mock for TE.", _is_mocked, HAVE_TE=False)
 _is_none = getattr(mla, "QuantizedTensor", type) is None
-assign(Scope.CRASHES, mla, "QuantizedTensor", (), _is_none, "isinstance() is called with None.")
+_fix(mla, "Latent attention calls isinstance() with None.", _is_none, QuantizedTensor=())
 
 _before_21_without_te = not (megatron_at_least("0.21") or random.HAVE_TE)
 

@@ -61,14 +61,14 @@ def _skip_padding(save: Callable, optimizer: DistributedOptimizer, *args: Any, *
             buffer.param_index_map = places
 
 
-def _uses_torch_adam(member: MegatronOptimizer) -> bool:
+def uses_torch_adam(member: MegatronOptimizer) -> bool:
     return isinstance(member.optimizer, torch.optim.Adam)
 
 
 _SET_STATES = "_set_main_param_and_optimizer_states"
 
 
-@wrap(Scope.CRASHES, DistributedOptimizer, _SET_STATES, _BEFORE_21, when=_uses_torch_adam)
+@wrap(Scope.CRASHES, DistributedOptimizer, _SET_STATES, _BEFORE_21, when=uses_torch_adam)
 def _keep_step(load: Callable, optimizer: DistributedOptimizer, param: Tensor, state: dict) -> None:
     """Loading looks for the step count of PyTorch's Adam among the moments, which lack it."""
     step = optimizer._get_main_param_and_optimizer_states(param)["step"]
@@ -82,7 +82,7 @@ def loadable_torch_adam(optimizer: MegatronOptimizer) -> Iterator[None]:
     It asserts that a count exists before there is any state. Then it leaves all parameters sharing
     one count, which each of them increments, so a resumed run would take the wrong bias correction.
     """
-    adams = [m.optimizer for m in member_optimizers(optimizer) if _uses_torch_adam(m)]
+    adams = [m.optimizer for m in member_optimizers(optimizer) if uses_torch_adam(m)]
     for adam in adams:
         for parameter in (each for group in adam.param_groups for each in group["params"]):
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -100,7 +100,7 @@ def idle_torch_adam_counted(optimizer: MegatronOptimizer) -> Iterator[None]:
     The experts' optimizer has none on a pipeline stage with only dense layers.
     """
     members = [m for m in member_optimizers(optimizer) if isinstance(m, DistributedOptimizer)]
-    states = [member.optimizer.state for member in members if _uses_torch_adam(member)]
+    states = [member.optimizer.state for member in members if uses_torch_adam(member)]
     idle = [state for state in states if not state]
     for state in idle:
         state["idle"] = next(entry for other in states for entry in other.values())

@@ -21,7 +21,7 @@ class Patch(NamedTuple):
     name: str
     reason: str
     needed: bool  # whether the installed Megatron can have the bug
-    replace: Callable[[Any], object]  # makes the new value from the present one
+    replace: Callable[..., object]  # makes the new value from the present one
 
 
 PATCHES: list[Patch] = []
@@ -36,8 +36,10 @@ def apply_patches(*scopes: Scope) -> None:
             APPLIED.add(patch)
 
 
-def assign(scope: Scope, owner: object, name: str, value: object, needed: bool, why: str) -> None:
-    PATCHES.append(Patch(scope, owner, name, why, needed, lambda _: value))
+def assign(scope: Scope, owner: object, reason: str, needed: bool = True, **values: object) -> None:
+    """Register new values for some of the owner's attributes, which need not exist yet."""
+    for name, value in values.items():
+        PATCHES.append(Patch(scope, owner, name, reason, needed, lambda _, new=value: new))
 
 
 def wrap(
