@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,13 +11,24 @@ from torch import distributed
 
 from moe_plugin import installed
 from moe_plugin.backends.engine import Engine, determinism_is_asked_for
-from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.backends.gpu import self_check
-from moe_plugin.backends.interface import Kernels, Problem
+from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.errors import RunError, SettingError
 
 logger = logging.getLogger(__name__)
+
+# The environment variables that configure an engine when it is loaded.
+_VARIABLES = (
+    *(
+        "MOE_PLUGIN_FUSED_GATHER",
+        "MOE_PLUGIN_SELF_CHECK",
+        "MOE_PLUGIN_SM_MARGIN",
+        "MOE_PLUGIN_TILES",
+    ),
+    *("NVTE_CUTEDSL_FUSED_GROUPED_MLP", "NVTE_EXT_MARGIN_SM", "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"),
+    *("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"),
+)
 
 
 class UnavailableError(Exception):
@@ -38,7 +50,7 @@ class Needs(NamedTuple):
     count_alignment: int = 1  # the caller's promise: every count is a multiple of it
 
 
-def _load_cuda(problem: Problem, named: bool) -> Kernels:
+def _load_cuda(problem: Problem, named: bool) -> AnyKernels:
     if problem.fp8:
         raise UnavailableError("has no FP8 kernels")
     from moe_plugin.backends.cuda import support
@@ -46,7 +58,7 @@ def _load_cuda(problem: Problem, named: bool) -> Kernels:
     return support.load(problem, named)
 
 
-def _load_triton(problem: Problem, named: bool) -> Kernels:
+def _load_triton(problem: Problem, named: bool) -> AnyKernels:
     if problem.device.type != "cuda" and not named:
         raise UnavailableError(f"needs a GPU, and the layer is on {problem.device}")
     if importlib.util.find_spec("triton") is None:
@@ -58,7 +70,7 @@ def _load_triton(problem: Problem, named: bool) -> Kernels:
     return support.load(problem)
 
 
-def _load_torch(problem: Problem, named: bool) -> Kernels:
+def _load_torch(problem: Problem, named: bool) -> AnyKernels:
     from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
     from moe_plugin.backends.torch.kernels import TorchKernels
 
@@ -70,14 +82,14 @@ def _load_torch(problem: Problem, named: bool) -> Kernels:
 
 def check_recipe(problem: Problem) -> None:
     """What `triton` and `torch` both ask of an FP8 layer."""
-    if problem.fp8 and problem.fp8 not in BLOCKWISE:
-        raise UnavailableError(f"has the blockwise recipe, not fp8={problem.fp8!r}")
+    if problem.fp8 and not problem.fp8.is_blockwise:
+        raise UnavailableError(f"has the blockwise recipe, not fp8={problem.fp8.name!r}")
     if problem.fp8 and problem.dtype.itemsize > 4:
         raise UnavailableError(f"fp8 needs bfloat16, float16 or float32, not {problem.dtype}")
 
 
 # A loader is told whether the user asked for it by name.
-_LOADERS: dict[str, Callable[[Problem, bool], Kernels]] = {
+_LOADERS: dict[str, Callable[[Problem, bool], AnyKernels]] = {
     "cuda": _load_cuda,
     "triton": _load_triton,
     "torch": _load_torch,
@@ -88,8 +100,8 @@ BACKEND_CHOICES = ("auto", *BACKENDS)
 
 def preference(problem: Problem) -> tuple[tuple[str, ...], str]:
     """The order in which `auto` tries the backends, and why."""
-    if problem.fp8 not in (None, *BLOCKWISE):
-        return BACKENDS, f"only te has fp8={problem.fp8!r}"
+    if problem.fp8 and not problem.fp8.is_blockwise:
+        return BACKENDS, f"only te has fp8={problem.fp8.name!r}"
     if installed.capability_of(problem.device) == (9, 0):
         why = "on Hopper, TE runs the MLP unfused, and our fused kernels are tuned for it"
         return ("cuda", "triton", "te", "torch"), why
@@ -104,13 +116,12 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
         from moe_plugin.backends.te import support
 
         engine = te = support.load(problem, named, needs)
-        remark = support.describe(te)
-        failure = self_check.failure_here(te, needs.bias, needs.delay_wgrad)
+        remark, failure = support.describe(te), support.self_check_failure(te, needs)
     else:
         kernels = _LOADERS[name](problem, named)
-        engine = SixGemms(name, problem, kernels)
+        engine = SixGemms(name, kernels)
         if name != "torch" and problem.device.type == "cuda":
-            failure = self_check.failure_apart(name, _LOADERS[name], problem, kernels)
+            failure = self_check.failure_apart(name, _LOADERS[name], kernels)
     if failure:
         reason = f"failed its self-check on {problem.device}: {failure}"
         if not named:
@@ -122,18 +133,21 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
 
 
 def engine_for(requested: str, problem: Problem, needs: Needs) -> Engine:
-    engine = select_backend(requested, problem, needs)
+    environment = (*map(os.environ.get, _VARIABLES),)
+    engine = shared_engine(requested, problem, needs, environment)
     if not engine.deterministic and determinism_is_asked_for():  # since the choice was made
-        return select_backend(requested, problem, needs._replace(deterministic=True))
+        return shared_engine(requested, problem, needs._replace(deterministic=True), environment)
     return engine
 
 
 @functools.cache
-def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> Engine:  # noqa: B008
-    """Load the named backend or, for `auto`, the first that can run the problem.
+def shared_engine(requested: str, problem: Problem, needs: Needs, environment: object) -> Engine:
+    """A model of many equal layers shares one engine, and logs one line."""
+    return select_backend(requested, problem, needs)
 
-    Cached, so a model of many equal layers shares one engine and logs one line.
-    """
+
+def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> Engine:  # noqa: B008
+    """Load the named backend or, for `auto`, the first that can run the problem."""
     named = requested != "auto"
     declined: list[str] = []
     distrusted = False
@@ -153,9 +167,9 @@ def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> 
         why = " as requested" if named else passed_over or ""
         logger.info("experts run on the %s backend%s%s", name, why, remark and f": {remark}")
         return engine
-    if not named:  # `torch` runs any layer that is not quantised
+    if not named and problem.fp8:  # `torch` runs any layer that is not quantised.
         raise SettingError(
-            f"No backend can run this layer with fp8={problem.fp8!r} ({'; '.join(declined)}). "
+            f"No backend can run this layer with fp8={problem.fp8.name!r} ({'; '.join(declined)}). "
             "Use fp8='blockwise' in bfloat16, or unset it."
         )
     raise SettingError(

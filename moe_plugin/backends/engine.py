@@ -2,25 +2,91 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import Destination, Mover, Problem, Weights
+from moe_plugin.backends.fp8 import QuantisedTensor
+from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Problem, Weights
+from moe_plugin.backends.rows import Gathered, GroupedTensor, RowMap, Rows, buffers_of
+from moe_plugin.backends.weight_cache import WeightSource
 from moe_plugin.errors import SettingError
-
-# For fc1 and then fc2, where the weight's gradient goes and where the bias's. None is nowhere.
-Destinations = Sequence[Sequence[Destination | None]]
 
 
 class Wanted(NamedTuple):
     """The gradients that a call is for, so that forward keeps nothing for the others."""
 
-    backward: bool = True  # whether a backward pass can follow at all. It always gives dp
+    backward: bool = True  # whether a backward pass can follow at all, which always gives dp
     dx: bool = True
     fc1: bool = True
     fc2: bool = True
+
+
+class Request(NamedTuple):
+    """What one call's forward and backward have in common, apart from the activations."""
+
+    weights: Weights
+    wanted: Wanted = Wanted()
+    cache: WeightSource | None = None
+
+
+class ProjectionDestinations(NamedTuple):
+    """None stands for a gradient that nobody wants."""
+
+    weight: Destination | None = None
+    bias: Destination | None = None
+
+
+class Destinations(NamedTuple):
+    fc1: ProjectionDestinations = ProjectionDestinations()
+    fc2: ProjectionDestinations = ProjectionDestinations()
+
+
+class Saved(NamedTuple):
+    """What forward keeps for backward.
+
+    Offloading and recomputation replace the tensors, perhaps with those of other counts.
+    """
+
+    counts: Tensor
+    probs: Tensor  # one for each row
+    h: Tensor | None  # None if the engine keeps it among its own
+    x: Rows | None  # None if fc1 is frozen. In FP8, only the copy that the wgrad reads.
+    row_map: RowMap | None = None  # if the call was routed
+    own: Sequence[Tensor] = ()  # further tensors, which only the engine understands
+    memo: object = None  # the engine's state, which holds no activation
+
+    def tensors(self) -> list[Tensor]:
+        optional = (*buffers_of(self.h), *buffers_of(self.x), *(self.row_map or ()))
+        return [self.counts, self.probs, *optional, *self.own]
+
+    def outline(self) -> "SavedOutline":
+        x_form = None if self.x is None else type(self.x)
+        return SavedOutline(self.h is not None, x_form, self.row_map is not None, self.memo)
+
+
+class SavedOutline(NamedTuple):
+    """A `Saved` without its tensors, which autograd holds in the meantime."""
+
+    has_h: bool
+    x_form: type[Rows] | None
+    is_routed: bool
+    memo: object
+
+    def filled(self, tensors: Sequence[Tensor]) -> Saved:
+        remaining = iter(tensors)
+        take = remaining.__next__
+        counts, probs, h = take(), take(), take() if self.has_h else None
+        x: Rows | None = None
+        if self.x_form is Gathered:
+            x = Gathered(take(), RowMap(take(), take()))
+        elif self.x_form is GroupedTensor:
+            x = GroupedTensor(take(), None, QuantisedTensor(take(), take()), None)
+        elif self.x_form is not None:
+            x = take()
+        row_map = RowMap(take(), take()) if self.is_routed else None
+        return Saved(counts, probs, h, x, row_map, [*remaining], self.memo)
 
 
 class PendingWgrad(Protocol):
@@ -32,32 +98,54 @@ class PendingWgrad(Protocol):
     def run(self, into: Destinations) -> None: ...
 
 
+class Dgrads(NamedTuple):
+    dx: Tensor | None
+    dp: Tensor
+    wgrad: PendingWgrad | None  # unless it has run
+
+
 class Engine(Protocol):
     """Runs one `Problem` over anyone's weights. Equal layers share one, so it keeps no state."""
 
     name: str  # the backend's
     problem: Problem
+    mover: Mover
+    kernels: AnyKernels | None  # if it is our six GEMMs, for those who time them one by one
     counts_on_device: bool  # or else counts that are there cost a synchronisation
     capturable: bool  # by a CUDA graph
     deterministic: bool
-    mover: Mover  # for routing around it
-    takes_gathered: bool  # x and dy, or else they are copied for it
+    traceable: bool  # Its backward needs only h and forward's arguments, as a custom op's must.
 
     def forward(
-        self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
-    ) -> tuple[Tensor, Sequence[Tensor], Any]:
-        """Return y, the tensors to save, and a small memo for `backward`."""
+        self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Saved]:
+        """Return y, with a row for each of x's."""
 
     def backward(
-        self, memo: Any, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
-    ) -> tuple[Tensor | None, Tensor, PendingWgrad | None]:
-        """Return dx and dp. The wgrads run now or, with no destinations yet, are returned too.
-
-        Offloading and recomputation replace `saved`, perhaps with the tensors of other counts.
-        """
+        self, request: Request, dy: Tensor | Gathered, saved: Saved, into: Destinations | None
+    ) -> Dgrads:
+        """The wgrads run now or, if they have no destinations yet, are returned."""
 
     def release(self, first_weight: Tensor) -> None:
         """Let go of the memory of the weights that begin with this one: they are about to move."""
+
+
+def sorted_copy(mover: Mover, rows: Tensor | Gathered) -> Tensor:
+    return rows if isinstance(rows, Tensor) else mover.gather(*rows)
+
+
+def check_counts(counts: list[int], num_rows: int) -> None:
+    """For counts that the host has read. Kernels assert the same of those on the device."""
+    if (least := min(counts)) < 0:
+        raise ValueError(
+            f"tokens_per_expert[{counts.index(least)}] is {least}; counts cannot be negative. "
+            "Use 0 for an expert with no tokens."
+        )
+    if sum(counts) > num_rows:
+        raise ValueError(
+            f"tokens_per_expert sums to {sum(counts)} but x has {num_rows} rows; "
+            "pass counts (not offsets) that sum to at most the number of rows."
+        )
 
 
 def require_capturable(engine: Engine) -> None:

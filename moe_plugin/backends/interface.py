@@ -7,77 +7,25 @@ expert e with router probability p:
     a = act(h) * p
     y = a · W2[e]ᵀ + p * b2[e]    W2[e] is [H, F]
 
-Rows beyond the sum of the counts are surplus. They may hold anything on the way in, are zero in
-y, dx and dp, and are unspecified in h, a and dh. Sums run in fp32 or better and in a fixed order.
+A dgrad computes the gradient of a GEMM's input, and a wgrad that of its weight and bias.
 
-In FP8, x, a, dy and dh reach the GEMMs as `GroupedTensor`s, quantised from their values in the
-layer's dtype, and each GEMM quantises its weight anew.
+Rows beyond the sum of the counts are padding. They may hold anything on the way in, are zero in
+y, dx and dp, and are unspecified in h, a and dh. Sums run in fp32 or better and in a fixed order.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+import enum
+from typing import Any, Generic, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
-from moe_plugin.backends.fp8 import GroupedTensor
-from moe_plugin.errors import SettingError, require_choice
+from moe_plugin.backends.activation import Activation  # Older pickles look for it here.
+from moe_plugin.backends.fp8 import QuantisedTensor, Recipe
+from moe_plugin.backends.rows import Gathered, GroupedTensor, RowMap
 
 # One tensor per expert, indexed by expert: stacked along dimension 0, or held separately.
 ExpertTensors = Tensor | tuple[Tensor, ...]
-
-# Each activation's pointwise function, and whether that gates a linear half.
-ACTIVATIONS = {
-    "swiglu": ("silu", True),
-    "geglu": ("gelu", True),
-    "quick_geglu": ("quick_gelu", True),
-    "gelu": ("gelu", False),
-    "squared_relu": ("squared_relu", False),
-}
-QUICK_GELU_SLOPE = 1.702
-
-
-@dataclass(frozen=True)
-class Activation:
-    """`function(h)`, or `function(min(gate, clamp)) * (clip(up, ±clamp) + linear_offset)`."""
-
-    function: str
-    gated: bool
-    clamp: float | None
-    linear_offset: float
-
-    @classmethod
-    def named(
-        cls, name: str, clamp: float | None = None, linear_offset: float = 0.0
-    ) -> "Activation":
-        require_choice("activation", name, ACTIVATIONS)
-        function, gated = ACTIVATIONS[name]
-        if clamp is not None and not (_is_finite_number(clamp) and clamp > 0):
-            raise SettingError(f"clamp={clamp!r} is not valid; use a positive number or None.")
-        if not _is_finite_number(linear_offset):
-            raise SettingError(f"linear_offset={linear_offset!r} is not valid; use a number.")
-        if not gated and (clamp is not None or linear_offset):
-            setting = f"linear_offset={linear_offset}" if clamp is None else f"clamp={clamp}"
-            raise SettingError(
-                f"{setting} needs a gated activation, but activation={name!r}; "
-                "remove it, or use 'swiglu', 'geglu' or 'quick_geglu'."
-            )
-        return cls(function, gated, None if clamp is None else float(clamp), float(linear_offset))
-
-    @property
-    def name(self) -> str:
-        return next(n for n, kind in ACTIVATIONS.items() if kind == (self.function, self.gated))
-
-    @property
-    def halves(self) -> int:
-        """The width of h, in multiples of F."""
-        return 2 if self.gated else 1
-
-
-def _is_finite_number(value: object) -> bool:
-    # math.isfinite cannot take the compiler's symbolic numbers.
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
 class Problem(NamedTuple):
@@ -89,8 +37,8 @@ class Problem(NamedTuple):
     activation: Activation
     dtype: torch.dtype
     device: torch.device
-    fp8: str | None = None  # one of `fp8.RECIPES`
-    interleave: int | None = None  # gate and up alternate in blocks of so many of fc1's rows
+    fp8: Recipe | None = None
+    interleave: int | None = None  # Gate and up alternate in blocks of this many of fc1's rows.
 
     def weight_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """One expert's, of fc1 and of fc2."""
@@ -98,34 +46,48 @@ class Problem(NamedTuple):
         return (self.activation.halves * width, hidden), (hidden, width)
 
 
+class WeightUse(enum.Enum):
+    """The four GEMMs that read a weight."""
+
+    FC1_FORWARD = (True, False)
+    FC2_FORWARD = (False, False)
+    FC2_DGRAD = (False, True)
+    FC1_DGRAD = (True, True)
+
+    def __init__(self, is_fc1: bool, is_dgrad: bool) -> None:
+        self.is_fc1, self.is_dgrad = is_fc1, is_dgrad
+
+
 def whole_tensors(tensors: ExpertTensors | None) -> tuple[Tensor, ...]:
     """The tensors as they are held, without slicing a stacked one."""
     return (tensors,) if isinstance(tensors, Tensor) else tensors or ()
 
 
-class Projection(NamedTuple):
+def stacked(tensors: ExpertTensors) -> Tensor:
+    return tensors if isinstance(tensors, Tensor) else torch.stack(tensors)
+
+
+W = TypeVar("W", bound=ExpertTensors | QuantisedTensor, default=ExpertTensors)
+
+
+class Projection(NamedTuple, Generic[W]):
     """Every expert's `[out, in]` weight and `[out]` bias."""
 
-    weight: ExpertTensors
+    weight: W
     bias: ExpertTensors | None
 
-    def flat(self) -> tuple[Tensor, ...]:
+    def flat(self: "Projection") -> tuple[Tensor, ...]:
         return whole_tensors(self.weight) + whole_tensors(self.bias)
-
-    def prepared(self, dtype: torch.dtype) -> "Projection":
-        """As a GEMM takes it: itself or, under autocast, a copy in the dtype of the rows."""
-        if whole_tensors(self.weight)[0].dtype == dtype:
-            return self
-
-        def copy(tensors: ExpertTensors) -> Tensor:
-            return (tensors if isinstance(tensors, Tensor) else torch.stack(tensors)).to(dtype)
-
-        return Projection(copy(self.weight), None if self.bias is None else copy(self.bias))
 
 
 class Weights(NamedTuple):
     fc1: Projection
     fc2: Projection
+
+    @property
+    def first(self) -> Tensor:
+        """Every other has the same dtype and device."""
+        return whole_tensors(self.fc1.weight)[0]
 
     def flat(self) -> tuple[Tensor, ...]:
         (w1, b1), (w2, b2) = self
@@ -138,49 +100,22 @@ class Destination(NamedTuple):
     tensors: ExpertTensors
     accumulate: bool
 
-    def receive(self, stacked: Tensor) -> None:
-        sources = [stacked] if isinstance(self.tensors, Tensor) else list(stacked)
+    def receive(self, gradient: Tensor) -> None:
+        sources = [gradient] if isinstance(self.tensors, Tensor) else list(gradient)
         send = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
         send(list(whole_tensors(self.tensors)), sources)
 
 
-class RowMap(NamedTuple):
-    """Which row each of a token's slots has. Both are int32."""
-
-    source: Tensor  # [R]: a row's token. A surplus row has one too
-    slots: Tensor  # [T, K]: a slot's row, or -1
-
-
-class Gathered(NamedTuple):
-    """Rows that still lie among the tokens."""
-
-    tokens: Tensor
-    row_map: RowMap
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.row_map.source), self.tokens.shape[1]
-
-    def for_wgrad(self, bias: bool) -> "Gathered":
-        return Gathered(self.tokens.detach(), self.row_map)
-
-    def buffers(self) -> list[Tensor]:
-        return [self.tokens, *self.row_map]
-
-
-def tokens_and_source(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
-    """What a GEMM reads, and through which map if any."""
-    return (rows, None) if isinstance(rows, Tensor) else (rows.tokens, rows.row_map.source)
-
-
 class Mover(Protocol):
-    fuses_gather: bool  # whether `Gathered` rows are read where they lie
+    """Moves rows between the order of the tokens and the order of the experts."""
+
+    fuses_gather: bool  # whether the GEMMs read `Gathered` rows where they lie
 
     def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
-        """Copy each token to its rows. Surplus rows are unspecified."""
+        """Copy each token to its rows. Padding rows are unspecified."""
 
     def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
-        """Sum each token's rows, in fp32 and in the order of its slots. Surplus rows are zero."""
+        """Sum each token's rows, in fp32 and in the order of its slots. Padding rows are zero."""
 
 
 class Groups(Protocol):
@@ -192,32 +127,53 @@ class Groups(Protocol):
 
 
 G = TypeVar("G", bound=Groups)
-R = TypeVar("R", Tensor, GroupedTensor)
+R = TypeVar("R", bound=Tensor | Gathered | GroupedTensor)
 
 
-class Kernels(Mover, Protocol[G, R]):
-    """The kernels for one `Problem`. Row tensors are contiguous, and never written to."""
+class Kernels(Mover, Protocol[G, R, W]):
+    """The kernels for one `Problem`, with their own types of groups, rows and weights.
 
+    Row tensors are contiguous, and never written to. In FP8, x, a, dy and dh reach the GEMMs as
+    `GroupedTensor`s, quantised from their values in the layer's dtype.
+    """
+
+    problem: Problem
     counts_on_device: bool
 
-    def group(self, counts: Tensor, num_rows: int) -> G:
-        """Divide the rows by `counts` (on any device), clamped so as to stay within the rows."""
+    @property
+    def tiles(self) -> object:
+        """What selects the compiled code, besides the problem."""
 
-    def operand(self, groups: G, rows: Tensor, gradient: bool, wgrad: bool, rowwise: bool) -> R:
+    def resized(self, problem: Problem, num_sms: int) -> Self:
+        """New kernels with the same tiles, for a problem of other sizes and for that many SMs."""
+
+    def group(self, counts: Tensor, num_rows: int) -> G:
+        """Divide the rows by `counts`, which may be on any device.
+
+        Counts that are negative or exceed the rows raise an error or a device-side assertion, and
+        no kernel leaves its buffers.
+        """
+
+    def prepare_rows(
+        self, groups: G, rows: Tensor | Gathered, gradient: bool, wgrad: bool, rowwise: bool
+    ) -> R:
         """x or dy as the GEMMs take it: a `wgrad`, and those that read it `rowwise`."""
 
-    def fc1_forward(self, groups: G, x: R, probs: Tensor, fc1: Projection) -> tuple[Tensor, R]:
+    def prepare_weight(self, weight: ExpertTensors, use: WeightUse, into: W | None = None) -> W:
+        """The weight as this GEMM takes it. A quantised one may reuse the memory `into`."""
+
+    def fc1_forward(self, groups: G, x: R, probs: Tensor, fc1: Projection[W]) -> tuple[Tensor, R]:
         """Return h and a."""
 
-    def fc2_forward(self, groups: G, a: R, probs: Tensor, fc2: Projection) -> Tensor:
+    def fc2_forward(self, groups: G, a: R, probs: Tensor, fc2: Projection[W]) -> Tensor:
         """Return y."""
 
     def fc2_dgrad(
-        self, groups: G, dy: R, h: Tensor, probs: Tensor, fc2: Projection
+        self, groups: G, dy: R, h: Tensor, probs: Tensor, fc2: Projection[W]
     ) -> tuple[R, R, Tensor]:
         """Return dh, the recomputed a, and dp = ⟨dy · W2[e], act(h)⟩ + ⟨dy, b2[e]⟩."""
 
-    def fc1_dgrad(self, groups: G, dh: R, fc1: Projection) -> Tensor:
+    def fc1_dgrad(self, groups: G, dh: R, fc1: Projection[W]) -> Tensor:
         """Return dx."""
 
     def wgrad(
@@ -235,8 +191,5 @@ class Kernels(Mover, Protocol[G, R]):
         """
 
 
-class Unquantised:
-    """For `Kernels` whose GEMMs take rows as they are."""
-
-    def operand(self, groups: Groups, rows: Any, *_: bool) -> Any:
-        return rows
+# For code that only passes a backend's groups, rows and weights from one kernel to the next.
+AnyKernels = Kernels[Any, Any, Any]

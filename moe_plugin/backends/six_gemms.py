@@ -1,141 +1,156 @@
 """The engine of our own backends: a step as six grouped GEMMs, on any `Kernels`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
-from moe_plugin.backends import interleaving
-from moe_plugin.backends.engine import Destinations, Wanted
-from moe_plugin.backends.fp8 import Blocks, GroupedTensor, Rows, buffers_of, for_wgrad
-from moe_plugin.backends.interface import (
-    Gathered,
-    Groups,
-    Kernels,
-    Mover,
-    Problem,
-    Projection,
-    RowMap,
-    Weights,
+from moe_plugin.backends.engine import (
+    Destinations,
+    Dgrads,
+    ProjectionDestinations,
+    Request,
+    Saved,
 )
-
-
-class Memo(NamedTuple):
-    weights: Weights
-    wanted: Wanted
-    groups: Groups
-    keeps_tokens: bool  # in place of x
-
-
-class Wgrad(NamedTuple):
-    engine: "SixGemms"
-    groups: Groups
-    probs: Tensor
-    dy: Rows | None  # None if fc2 is frozen, as is a
-    a: Rows | None
-    dh: Rows | None  # None if fc1 is, as is x
-    x: Any  # `Gathered`, if routing keeps only the tokens
-
-    def operands(self) -> list[Tensor]:
-        plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
-        return [buffer for rows in self[2:] for buffer in buffers_of(rows)] + plan
-
-    def run(self, into: Destinations) -> None:
-        kernels, block = self.engine.kernels, self.engine.problem.interleave
-        if any(into[1]):
-            kernels.wgrad(self.groups, self.dy, self.a, self.probs, *into[1])
-        if not any(into[0]):
-            return
-        x = self.x
-        if isinstance(x, Gathered):
-            x = self.engine.operand(self.groups, x, gradient=False, wgrad=True, rowwise=False)
-        if block is None:
-            kernels.wgrad(self.groups, self.dh, x, None, *into[0])
-        else:
-            with interleaving.from_kernels(into[0], block) as buffers:
-                kernels.wgrad(self.groups, self.dh, x, None, *buffers)
+from moe_plugin.backends.fp8 import QuantisedTensor
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Destination,
+    ExpertTensors,
+    Groups,
+    Mover,
+    Projection,
+    WeightUse,
+)
+from moe_plugin.backends.interleaving import interleaved
+from moe_plugin.backends.preparation import for_kernels
+from moe_plugin.backends.rows import Gathered, GroupedTensor, Rows, buffers_of, for_wgrad
 
 
 class SixGemms:
-    deterministic = takes_gathered = True
+    deterministic = traceable = True
 
-    def __init__(self, name: str, problem: Problem, kernels: Kernels) -> None:
-        self.name, self.problem, self.kernels = name, problem, kernels
-        self.counts_on_device = self.capturable = kernels.counts_on_device
+    def __init__(self, name: str, kernels: AnyKernels) -> None:
+        self.name, self.problem = name, kernels.problem
+        self.kernels: AnyKernels | None = kernels
         self.mover: Mover = kernels
+        self.counts_on_device = self.capturable = kernels.counts_on_device
+        self._kernels = kernels
 
     def forward(
-        self, x: Tensor | Gathered, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
-    ) -> tuple[Tensor, Sequence[Tensor], Memo]:
-        kernels, keeps_x = self.kernels, wanted.backward and wanted.fc1
+        self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Saved]:
+        kernels, needs_x = self._kernels, request.wanted.backward and request.wanted.fc1
         groups = kernels.group(counts, x.shape[0])
-        # With one slot a token, the quantised rows are smaller than the tokens.
-        keeps_tokens = isinstance(x, Gathered) and not (
-            self.problem.fp8 and x.shape[0] <= len(x.tokens)
+        keeps_tokens = isinstance(x, Gathered) and x.outnumber_tokens
+        rows = _prepared(kernels, groups, x, gradient=False, wgrad=needs_x and not keeps_tokens)
+        h, a = kernels.fc1_forward(
+            groups, rows, probs, self._weight(request, WeightUse.FC1_FORWARD)
         )
-        rows = self.operand(groups, x, gradient=False, wgrad=keeps_x and not keeps_tokens)
-        fc1, fc2 = weights
-        h, a = kernels.fc1_forward(groups, rows, probs, self.weights_for("fc1_forward", fc1))
-        y = kernels.fc2_forward(groups, a, probs, self.weights_for("fc2_forward", fc2))
-        kept = buffers_of(for_wgrad(x if keeps_tokens else rows, bias=False)) if keeps_x else ()
-        return y, (groups.counts, probs, h, *kept), Memo(weights, wanted, groups, keeps_tokens)
-
-    def restore(
-        self, x: Any, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted, h: Tensor
-    ) -> tuple[Sequence[Tensor], Memo]:
-        """What `forward` returned for backward, for a caller that has kept only h."""
-        groups = self.kernels.group(counts, x.shape[0])
-        if wanted.fc1 and isinstance(x, Tensor):
-            x = self.operand(groups, x, gradient=False, wgrad=True, rowwise=False)
-        kept = buffers_of(for_wgrad(x, bias=False)) if wanted.fc1 else ()
-        memo = Memo(weights, wanted, groups, isinstance(x, Gathered))
-        return (groups.counts, probs, h, *kept), memo
+        y = kernels.fc2_forward(groups, a, probs, self._weight(request, WeightUse.FC2_FORWARD))
+        kept = for_wgrad(x if keeps_tokens else rows, bias=False) if needs_x else None
+        return y, Saved(groups.counts, probs, h, kept, memo=groups)
 
     def backward(
-        self, memo: Memo, dy: Tensor | Gathered, saved: Sequence[Tensor], into: Destinations | None
-    ) -> tuple[Tensor | None, Tensor, Wgrad | None]:
-        kernels, ((fc1, fc2), wanted, groups, keeps_tokens) = self.kernels, memo
-        counts, probs, h, *kept = saved
-        if counts is not groups.counts:
-            groups = kernels.group(counts, h.shape[0])
-        rows = self.operand(groups, dy, gradient=True, wgrad=wanted.fc2)
-        dh, a, dp = kernels.fc2_dgrad(groups, rows, h, probs, self.weights_for("fc2_dgrad", fc2))
-        dx = (
-            kernels.fc1_dgrad(groups, dh, self.weights_for("fc1_dgrad", fc1)) if wanted.dx else None
-        )
+        self, request: Request, dy: Tensor | Gathered, saved: Saved, into: Destinations | None
+    ) -> Dgrads:
+        kernels, wanted, probs = self._kernels, request.wanted, saved.probs
+        groups = cast(Groups | None, saved.memo)
+        if groups is None or groups.counts is not saved.counts:
+            groups = kernels.group(saved.counts, len(probs))
+        assert saved.h is not None
+        rows = _prepared(kernels, groups, dy, gradient=True, wgrad=wanted.fc2)
+        fc2 = self._weight(request, WeightUse.FC2_DGRAD)
+        dh, a, dp = kernels.fc2_dgrad(groups, rows, saved.h, probs, fc2)
+        dx = None
+        if wanted.dx:
+            dx = kernels.fc1_dgrad(groups, dh, self._weight(request, WeightUse.FC1_DGRAD))
 
-        x: Any = None
-        if kept:
-            x = Gathered(kept[0], RowMap(*kept[1:])) if keeps_tokens else kept_x(kept)
-        for_fc2 = for_wgrad(rows, fc2.bias is not None), for_wgrad(a, bias=False)
-        wgrad = Wgrad(
-            *(self, groups, probs.detach()),
-            *(for_fc2 if wanted.fc2 else (None, None)),
-            *((for_wgrad(dh, fc1.bias is not None), x) if kept else (None, None)),
+        bias = fc2.bias is not None  # A layer has both biases or neither.
+        wgrad = _Wgrad(
+            kernels,
+            groups,
+            probs.detach(),
+            fc1=_Operands.of(dh, saved.x, bias) if wanted.fc1 and saved.x is not None else None,
+            fc2=_Operands.of(rows, a, bias) if wanted.fc2 else None,
         )
         if into is None:
-            return dx, dp, wgrad
+            return Dgrads(dx, dp, wgrad)
         wgrad.run(into)
-        return dx, dp, None
-
-    def operand(
-        self, groups: Groups, rows: Any, gradient: bool, wgrad: bool, rowwise: bool = True
-    ) -> Any:
-        if isinstance(rows, Gathered) and not self.kernels.fuses_gather:
-            rows = self.kernels.gather(*rows)
-        return self.kernels.operand(groups, rows, gradient, wgrad, rowwise)
+        return Dgrads(dx, dp, None)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
 
-    def weights_for(self, gemm: str, projection: Projection) -> Projection:
-        prepared, block = projection.prepared(self.problem.dtype), self.problem.interleave
-        if block is None or gemm.startswith("fc2"):
-            return prepared
-        return interleaving.for_kernels(prepared, block)
+    def _weight(
+        self, request: Request, use: WeightUse
+    ) -> Projection[ExpertTensors | QuantisedTensor]:
+        weight, bias = request.weights.fc1 if use.is_fc1 else request.weights.fc2
+        if bias is not None:
+            bias = for_kernels(bias, self.problem, use)
+        if request.cache is None:
+            return Projection(self._kernels.prepare_weight(weight, use), bias)
+        return Projection(request.cache.prepared(self._kernels, weight, use), bias)
 
 
-def kept_x(buffers: Sequence[Tensor]) -> Rows:
-    """x from what forward saved of it: in FP8, only the copy that the wgrad reads."""
-    first, *blocks = buffers
-    return GroupedTensor(first, None, Blocks(*blocks), None) if blocks else first.detach()
+def _prepared(
+    kernels: AnyKernels,
+    groups: Groups,
+    rows: Tensor | Gathered,
+    gradient: bool,
+    wgrad: bool,
+    rowwise: bool = True,
+) -> Rows:
+    if isinstance(rows, Gathered) and not kernels.fuses_gather:
+        rows = kernels.gather(*rows)
+    return kernels.prepare_rows(groups, rows, gradient, wgrad, rowwise)
+
+
+class _Operands(NamedTuple):
+    grad_output: Rows
+    inputs: Rows
+
+    @classmethod
+    def of(cls, grad_output: Rows, inputs: Rows, bias: bool) -> "_Operands":
+        return cls(for_wgrad(grad_output, bias), for_wgrad(inputs, bias=False))
+
+
+class _Wgrad(NamedTuple):
+    kernels: AnyKernels
+    groups: Groups
+    probs: Tensor
+    fc1: _Operands | None  # None if the projection is frozen
+    fc2: _Operands | None
+
+    def operands(self) -> list[Tensor]:
+        plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
+        rows = (*(self.fc2 or ()), *(self.fc1 or ()))
+        return [self.probs, *(buffer for each in rows for buffer in buffers_of(each)), *plan]
+
+    def run(self, into: Destinations) -> None:
+        kernels, groups = self.kernels, self.groups
+        if self.fc2 and any(into.fc2):
+            kernels.wgrad(groups, *self.fc2, self.probs, *into.fc2)
+        if not (self.fc1 and any(into.fc1)):
+            return
+        dh, x = self.fc1
+        if not isinstance(x, GroupedTensor):  # Forward kept it as it came, or kept the tokens.
+            x = _prepared(kernels, groups, x, gradient=False, wgrad=True, rowwise=False)
+        if (block := kernels.problem.interleave) is None:
+            kernels.wgrad(groups, dh, x, None, *into.fc1)
+        else:
+            self._run_interleaved(dh, x, into.fc1, block)
+
+    def _run_interleaved(self, dh: Rows, x: Rows, into: ProjectionDestinations, block: int) -> None:
+        """The kernels put the gate rows first, so they fill unrounded buffers to be reordered."""
+        buffers = [None if each is None else _unrounded_like(each.tensors) for each in into]
+        weight, bias = (None if each is None else Destination(each, False) for each in buffers)
+        self.kernels.wgrad(self.groups, dh, x, None, weight, bias)
+        for destination, buffer in zip(into, buffers, strict=True):
+            if destination is not None and buffer is not None:
+                destination.receive(interleaved(buffer, block, axis=1))
+
+
+def _unrounded_like(tensors: ExpertTensors) -> Tensor:
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    return tensors[0].new_empty((len(tensors), *tensors[0].shape), dtype=dtype)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_plugin.backends.engine import Wanted
-from moe_plugin.backends.interface import Kernels
+from moe_plugin.backends.engine import Request
+from moe_plugin.backends.interface import AnyKernels
 from moe_plugin.backends.six_gemms import SixGemms
-from moe_plugin.backends.weight_cache import Cached, WeightCache
+from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.bench.timing import Mark
 from moe_plugin.bench.workload import Workload
 
@@ -26,7 +26,7 @@ GEMMS = tuple(_WRITES)
 
 
 def kernel_step(
-    kernels: Kernels,
+    kernels: AnyKernels,
     work: Workload,
     counts: Tensor,
     mark: Mark,
@@ -36,10 +36,9 @@ def kernel_step(
 ) -> dict[str, Tensor]:
     """Return what the GEMMs wrote, by name. To run `only` some, pass a whole step's as `given`."""
     laps: Any = _Laps(kernels, mark, only, given or {})
-    engine = SixGemms("", work.problem, laps)
-    engine = engine if cache is None else Cached(engine, cache)
-    _, saved, memo = engine.forward(work.x, work.probs, counts, work.weights, Wanted())
-    engine.backward(memo, work.dy, saved, work.destinations)
+    engine, request = SixGemms("", laps), Request(work.weights, cache=cache)
+    _, saved = engine.forward(request, work.x, work.probs, counts)
+    engine.backward(request, work.dy, saved, work.destinations)
     return laps.written
 
 
@@ -49,7 +48,7 @@ class _Laps:
     counts_on_device = True
 
     def __init__(
-        self, kernels: Kernels, mark: Mark, only: Collection[str], given: dict[str, Tensor]
+        self, kernels: AnyKernels, mark: Mark, only: Collection[str], given: dict[str, Tensor]
     ) -> None:
         self._kernels, self._mark, self._only, self._given = kernels, mark, only, given
         self.written: dict[str, Tensor] = {}
@@ -59,8 +58,8 @@ class _Laps:
         self._mark("plan")
         return groups
 
-    def operand(self, groups: Any, rows: Tensor, *arguments: bool) -> Any:
-        operand = self._kernels.operand(groups, rows, *arguments)
+    def prepare_rows(self, groups: Any, rows: Tensor, *arguments: bool) -> Any:
+        operand = self._kernels.prepare_rows(groups, rows, *arguments)
         if operand is not rows:
             self._mark("quantise")
         return operand

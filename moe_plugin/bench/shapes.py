@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.interface import Problem
 from moe_plugin.errors import SettingError
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.engine import Destinations, ProjectionDestinations
 from moe_plugin.backends.interface import Destination, Projection, Weights
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.layer.grouped_mlp import GroupedMLP
@@ -49,7 +50,9 @@ class Workload:
         values: Any = self.layer.state_dict()
         sums = {name: Destination(grad, True) for name, grad in self.main_grads.items()}
         self.weights = Weights(*(Projection(*map(values.get, names)) for names in linears))
-        self.destinations = [[*map(sums.get, names)] for names in linears]
+        self.destinations = Destinations(
+            *(ProjectionDestinations(*map(sums.get, names)) for names in linears)
+        )
         self.x = torch.randn(shape.rows, shape.hidden_size, dtype=dtype, device=device)
         self.dy = torch.randn_like(self.x)
         self.probs = torch.rand(shape.rows, device=device)

@@ -12,9 +12,11 @@ import torch
 
 import moe_plugin
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend, preference
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.gpu.self_check import is_on as self_check_is_on
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.interface import Problem
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import quoted
 from moe_plugin.installed import installed_te, version_on_record
@@ -76,7 +78,7 @@ def _configured_layer(path: Path, device: torch.device) -> tuple[Problem, Needs,
         Activation.named(*settings.activation_options(model).values()),
         model.params_dtype,
         device,
-        megatron.experts_fp8,
+        Recipe.named(megatron.experts_fp8),
         settings.interleave_size(model),
     )
     delay = config.experts.delay_wgrad or settings.megatron_runs_wgrad(model)
@@ -136,7 +138,7 @@ def _describe(problem: Problem, needs: Needs) -> dict[str, Any]:
         "delay_wgrad": needs.delay_wgrad,
         "deterministic": needs.deterministic,
         "dtype": str(problem.dtype).removeprefix("torch."),
-        "fp8": problem.fp8,
+        "fp8": problem.fp8 and problem.fp8.name,
         "glu_interleave_size": problem.interleave,
     }
 

@@ -11,7 +11,7 @@ import torch
 from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.cuda.support import require_nvrtc
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
-from moe_plugin.backends.fp8 import BLOCKWISE
+from moe_plugin.backends.fp8 import BLOCKWISE, Recipe
 from moe_plugin.backends.gpu import cache
 from moe_plugin.backends.gpu.report import KernelReport
 from moe_plugin.backends.interface import Problem
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     problem = SHAPES[options.shape].problem(getattr(torch, options.dtype), torch.device("meta"))
-    problem = problem._replace(fp8=options.fp8)
+    problem = problem._replace(fp8=Recipe.named(options.fp8))
     reports = (_compile_cuda if options.backend == "cuda" else _compile_triton)(options, problem)
     if options.json:
         print(json.dumps([asdict(report) for report in reports], indent=2))

@@ -1,107 +1,34 @@
 """The layer's computation as a function of tensors, whoever owns the weights."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_plugin.backends import Needs, engine_for
-from moe_plugin.backends.engine import Engine, Wanted
-from moe_plugin.backends.interface import Activation, Problem, Weights
-from moe_plugin.backends.routing import Routed
-from moe_plugin.functional.delay import Delay, DelayedWgrad
-from moe_plugin.functional.gradients import Gradients, Route
-from moe_plugin.functional.inputs import (
-    check_weights,
-    checked_counts,
-    checked_routes,
-    checked_rows,
-    compute_dtype,
-)
-from moe_plugin.functional.observed import Observed, is_counting_flops
+from moe_plugin.backends import step
+from moe_plugin.backends.engine import Engine, Request, Wanted
+from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.step import Batch
+from moe_plugin.backends.weight_cache import WeightSource
+from moe_plugin.functional.flops import report_flops
+from moe_plugin.functional.gradients import GradientPolicy
+from moe_plugin.functional.inputs import check_weights, checked_batch
 
 
-class Call(NamedTuple):
-    """All that chooses an engine, but for the device and the dtype."""
-
-    backend: str
-    sizes: tuple[int, ...]  # E, H and F
-    activation: Activation
-    needs: Needs
-    fp8: str | None = None
-    interleave: int | None = None
-
-    def engine_for(self, weight: Tensor) -> Engine:
-        return self.engine_on(weight.device, compute_dtype(weight))
-
-    def engine_on(self, device: torch.device, dtype: torch.dtype) -> Engine:
-        experts, hidden, width = self.sizes
-        problem = Problem(
-            experts, hidden, width, self.activation, dtype, device, self.fp8, self.interleave
-        )
-        return engine_for(self.backend, problem, self.needs)
-
-
-class Routing(NamedTuple):
-    """What a module gets in place of the counts when its rows are unsorted tokens."""
-
-    indices: Tensor
-    most_rows: int | None = None
-
-
-def grouped_mlp(
+def experts(
     engine: Engine,
-    x: Tensor,
-    tokens_per_expert: Tensor | Sequence[int],
-    probs: Tensor,
+    batch: Batch,
     weights: Weights,
-    delay: Delay | None = None,
-    replayed: bool = False,
+    policy: GradientPolicy,
+    cache: WeightSource | None = None,
 ) -> Tensor:
-    """Run each expert on its rows.
-
-    With a `delay`, backward may hand it the wgrads to run later. `replayed` says that Megatron
-    captures the layer around the call as a CUDA graph.
-    """
+    """Run the experts in eager mode. `ops` does the same as a custom op."""
     check_weights(engine.problem, weights)
-    x, probs = checked_rows(engine.problem, x, probs)
-    counts = checked_counts(tokens_per_expert, engine.problem.num_experts, x.shape[0])
-    return _apply(_observed(engine, x), x, counts, probs, weights, delay, replayed)
-
-
-def routed_mlp(
-    engine: Engine,
-    tokens: Tensor,
-    indices: Tensor,
-    probs: Tensor,
-    weights: Weights,
-    delay: Delay | None = None,
-    replayed: bool = False,
-    most_rows: int | None = None,
-) -> Tensor:
-    """Run each token on its experts, and sum the results. At most `most_rows` slots are live."""
-    check_weights(engine.problem, weights)
-    tokens, indices, probs = checked_routes(engine.problem, tokens, indices, probs)
-    routed = Routed(_observed(engine, tokens), most_rows)
-    return _apply(routed, tokens, indices, probs, weights, delay, replayed)
-
-
-def _observed(engine: Engine, x: Tensor) -> Any:
-    return Observed(engine) if x.is_meta or is_counting_flops() else engine
-
-
-def _apply(
-    engine: Any,
-    x: Tensor,
-    counts: Tensor,
-    probs: Tensor,
-    weights: Weights,
-    delay: Delay | None,
-    replayed: bool,
-) -> Tensor:
-    call = engine, weights, wanted_for(weights, x.requires_grad), delay, replayed
-    return _GroupedMLP.apply(call, counts, x, probs, *(delay.tracked if delay else weights.flat()))
+    batch = checked_batch(engine.problem, batch)
+    request = Request(weights, wanted_for(weights, batch.x.requires_grad), cache)
+    call = _Call(engine, request, policy)
+    return _Experts.apply(call, batch, batch.x, batch.probs, *policy.graph_inputs(weights))
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
@@ -113,48 +40,38 @@ def _is_trained(weight: Tensor) -> bool:
     return weight.requires_grad and not weight.is_inference()
 
 
-class _GroupedMLP(torch.autograd.Function):
+class _Call(NamedTuple):
+    """It holds the weights by identity, for their owner's sake. Offloading hooks never see them."""
+
+    engine: Engine
+    request: Request
+    policy: GradientPolicy
+
+
+class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        call: tuple[Engine, Weights, Wanted, Delay | None, bool],
-        counts: Tensor,
-        x: Tensor,
-        probs: Tensor,
-        *tracked: Tensor,
-    ) -> Tensor:
-        engine, weights, wanted, *_ = ctx.call = call
-        y, saved, ctx.memo = engine.forward(x, probs, counts, weights, wanted)
-        ctx.save_for_backward(*saved)
-        # Weights are held by identity, for their `main_grad`; offloading hooks never see them.
-        ctx.tracked = tracked
-        ctx.versions = [(each, each._version) for each in weights.flat() if not each.is_inference()]
+    def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
+        engine, request, _ = call
+        report_flops(engine.problem, batch.probs.numel(), fc1=1, fc2=1)
+        y, saved = step.forward(engine, request, batch)
+        ctx.save_for_backward(*saved.tensors())
+        ctx.call, ctx.outline = call, saved.outline()
+        weights = request.weights.flat()
+        ctx.versions = [(each, each._version) for each in weights if not each.is_inference()]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        engine, weights, _, delay, replayed = ctx.call
+        call: _Call = ctx.call
+        engine, request, policy = call
         _check_backward(ctx.versions)
-        nodes = [node for node, _ in ctx.next_functions[-len(ctx.tracked) :]]
-        routes = [*map(Route.in_this_pass, ctx.tracked, nodes)]
-        arguments = ctx.memo, dy.contiguous(), ctx.saved_tensors
-        if delay is not None:
-            routes = delay.routes(routes)
-        elif replayed:
-            routes = [*map(Route.for_replay, routes, ctx.tracked)]
-        grads: list[Tensor | None] = [None] * len(ctx.tracked)
-        if delay is not None and delay.may_wait and Route.CALLER not in routes:
-            dx, dp, wgrad = engine.backward(*arguments, None)
-            if any(asked := [route is not Route.NOWHERE for route in routes]):
-                delay.put(DelayedWgrad(wgrad, weights, asked))
-        else:
-            gradients = Gradients(weights, routes)
-            dx, dp, _ = engine.backward(*arguments, gradients.destinations)
-            grads = gradients.finish()
-            if delay is not None and any(route is not Route.NOWHERE for route in routes):
-                delay.put(None)
+        saved, wanted = ctx.outline.filled(ctx.saved_tensors), request.wanted
+        report_flops(engine.problem, len(saved.probs), wanted.dx + wanted.fc1, 1 + wanted.fc2)
+        nodes = [node for node, _ in ctx.next_functions[2:]]
+        run = functools.partial(step.backward, engine, request, dy.contiguous(), saved)
+        (dx, dp, _), gradients = policy.backward(run, request.weights, nodes)
         needs_dx, needs_dp = ctx.needs_input_grad[2:4]
-        return None, None, dx if needs_dx else None, dp if needs_dp else None, *grads
+        return None, None, dx if needs_dx else None, dp if needs_dp else None, *gradients
 
 
 def _check_backward(versions: list[tuple[Tensor, int]]) -> None:

@@ -1,225 +1,152 @@
-"""Where each parameter's gradient goes: first a destination, then word to whoever waits for it."""
+"""Takes the wgrads' results to autograd, or to the buffers that the weights' owner names."""
 
+import contextlib
 import enum
-import functools
-import itertools
-import weakref
-from collections.abc import Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe_plugin.backends.engine import Destinations, Dgrads, ProjectionDestinations
+from moe_plugin.backends.gpu.capture import is_capturing
 from moe_plugin.backends.interface import Destination, ExpertTensors, Weights, whole_tensors
 
+# Runs one call's dgrads, and its wgrads too if it is given their destinations.
+Backward = Callable[[Destinations | None], Dgrads]
 
-class Route(enum.Enum):
-    NOWHERE = enum.auto()
-    AUTOGRAD = enum.auto()
-    MAIN_GRAD = enum.auto()
-    ANNOUNCED = enum.auto()  # the same, and autograd is given zeros: see `_announce`
-    CALLER = enum.auto()  # through autograd, as what `torch.autograd.grad` returns
 
-    @classmethod
-    def of(cls, parameter: Tensor) -> "Route":
-        if not parameter.requires_grad:
-            return cls.NOWHERE
-        if is_under_megatron_fsdp(parameter):
-            return cls.ANNOUNCED
-        return cls.AUTOGRAD if getattr(parameter, "main_grad", None) is None else cls.MAIN_GRAD
+class Demand(enum.Enum):
+    """What the backward pass that is running wants for a tensor."""
 
-    @classmethod
-    def in_this_pass(cls, parameter: Tensor, node: Any) -> "Route":
-        """During backward, given the parameter's node in the graph.
+    NOTHING = enum.auto()
+    ACCUMULATION = enum.auto()
+    VALUE = enum.auto()  # `torch.autograd.grad` is to return the gradient.
+
+    @staticmethod
+    def at(node: Node | None) -> "Demand":
+        """Ask autograd's engine about the tensor's node.
 
         `needs_input_grad` is fixed at forward, so it cannot tell that `torch.autograd.grad` or
-        `backward(inputs=...)` must leave `main_grad` alone. Autograd's engine can.
+        `backward(inputs=...)` must leave an owner's buffer alone.
         """
         try:
-            wanted = node is not None and torch._C._will_engine_execute_node(node)
-        except RuntimeError:  # how it answers for a leaf that `torch.autograd.grad` is to return
-            return cls.CALLER
-        return cls.of(parameter) if wanted else cls.NOWHERE
+            is_run = node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # This is how it answers for a leaf whose gradient is returned.
+            return Demand.VALUE
+        return Demand.ACCUMULATION if is_run else Demand.NOTHING
 
-    def for_replay(self, parameter: Tensor) -> "Route":
-        """In a graph of Megatron's around one layer, whose replays fire the parameters' hooks.
-
-        It is captured by `torch.autograd.grad`, and keeps only parameters that get a gradient.
-        """
-        wanted = self is not Route.NOWHERE and is_under_megatron_ddp(parameter)
-        return Route.ANNOUNCED if wanted else self
+    @staticmethod
+    def of(weight: Tensor, node: Node | None) -> "Demand":
+        """As with any module, a weight that was frozen after forward gets nothing."""
+        return Demand.at(node) if weight.requires_grad else Demand.NOTHING
 
 
-TO_MAIN_GRAD = (Route.MAIN_GRAD, Route.ANNOUNCED)
+class GradientPolicy:
+    """How the owner of the weights takes their gradients. This one leaves them all to autograd."""
+
+    def obstacle_to_tracing(self, weights: Weights) -> str:
+        """Why the call cannot be a custom op, which only returns gradients. Empty if it can."""
+        return ""
+
+    def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
+        """The tensors that stand for the weights in autograd's graph."""
+        return weights.flat()
+
+    def backward(
+        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
+    ) -> tuple[Dgrads, list[Tensor | None]]:
+        """Return the dgrads and what autograd gets for each graph input, given their nodes."""
+        demands = map(Demand.of, weights.flat(), nodes)
+        gradients = Gradients(weights, [demand is not Demand.NOTHING for demand in demands])
+        return run(gradients.destinations), gradients.finish()
 
 
 class Gradients:
     """One pass's parameter gradients. An engine fills `destinations`, and `finish` follows."""
 
-    def __init__(self, weights: Weights, routes: list[Route]) -> None:
-        """The routes are in the order of `weights.flat()`."""
-        remaining = iter(routes)
-        self.sinks = [Sink(tensors, remaining) for projection in weights for tensors in projection]
-        w1, b1, w2, b2 = (sink.destination for sink in self.sinks)
-        self.destinations = (w1, b1), (w2, b2)
+    def __init__(
+        self,
+        weights: Weights,
+        wanted: Sequence[bool],
+        buffers: Sequence[Destination | None] | None = None,
+    ) -> None:
+        """Both lists follow `weights.flat()`. A gradient with no buffer gets a new tensor."""
+        buffers, start = buffers or [None] * len(wanted), 0
+        self._sinks: list[_Sink] = []
+        for tensors in (*weights.fc1, *weights.fc2):
+            end = start + len(whole_tensors(tensors))
+            self._sinks.append(_Sink(tensors, wanted[start:end], buffers[start:end]))
+            start = end
+        w1, b1, w2, b2 = (sink.destination for sink in self._sinks)
+        self.destinations = Destinations(
+            ProjectionDestinations(w1, b1), ProjectionDestinations(w2, b2)
+        )
 
     def finish(self) -> list[Tensor | None]:
-        """What autograd gets for each parameter. Call it on the wgrads' stream."""
-        return [grad for sink in self.sinks for grad in sink.finish()]
+        """Return the gradients that had no buffer. Call it on the wgrads' stream."""
+        return [gradient for sink in self._sinks for gradient in sink.finish()]
 
 
-class Sink:
-    """For all experts' weights or biases: their `main_grad` if it can be, else a new buffer."""
+class _Sink:
+    """For all experts' weights or biases: the owner's buffers if one GEMM can fill them all."""
 
     destination: Destination | None = None
-    buffers: tuple[Tensor, ...] = ()
+    _staged: tuple[Tensor, ...] = ()
 
-    def __init__(self, tensors: ExpertTensors | None, remaining: Iterator[Route]) -> None:
-        self._parameters = parameters = whole_tensors(tensors)
-        self._routes = routes = [*itertools.islice(remaining, len(parameters))]
-        if routes.count(Route.NOWHERE) == len(parameters):
+    def __init__(
+        self,
+        tensors: ExpertTensors | None,
+        wanted: Sequence[bool],
+        buffers: Sequence[Destination | None],
+    ) -> None:
+        self._wanted, self._buffers = wanted, buffers
+        if not any(wanted):
             return
-        main_grads, modes = [], set()
-        for parameter, route in zip(parameters, routes, strict=True):
-            if route in TO_MAIN_GRAD:
-                main_grads.append(_main_grad(parameter))
-                modes.add((main_grads[-1].dtype, _overwrites(parameter)))
-        first, stacked = parameters[0], isinstance(tensors, Tensor)
-        if len(main_grads) == len(parameters) and len(modes) == 1:
-            targets = main_grads[0] if stacked else tuple(main_grads)
-            self.destination = Destination(targets, not _overwrites(first))
+        parameters, is_stacked = whole_tensors(tensors), isinstance(tensors, Tensor)
+        owned = [whole_tensors(buffer.tensors)[0] for buffer in buffers if buffer]
+        modes = {buffer.accumulate for buffer in buffers if buffer}
+        if len(owned) == len(parameters) and len(modes) == len({t.dtype for t in owned}) == 1:
+            self.destination = Destination(owned[0] if is_stacked else tuple(owned), modes.pop())
             return
-        # What is added to a `main_grad` afterwards stays unrounded until then.
-        dtype = torch.promote_types(first.dtype, torch.float32) if main_grads else first.dtype
-        shape = first.shape if stacked else (len(parameters), *first.shape)
-        buffer = torch.empty(shape, dtype=dtype, device=first.device)
-        self.buffers = (buffer,) if stacked else buffer.unbind()
-        self.destination = Destination(buffer, accumulate=False)
+        # What is added to an owner's buffer afterwards stays unrounded until then.
+        first = parameters[0]
+        dtype = torch.promote_types(first.dtype, torch.float32) if owned else first.dtype
+        shape = first.shape if is_stacked else (len(parameters), *first.shape)
+        staged = torch.empty(shape, dtype=dtype, device=first.device)
+        self._staged = (staged,) if is_stacked else staged.unbind()
+        self.destination = Destination(staged, accumulate=False)
 
-    def finish(self) -> Iterator[Tensor | None]:
-        pairs = zip(self._parameters, self._routes, strict=True)
-        for (parameter, route), buffer in itertools.zip_longest(pairs, self.buffers):
-            if route in TO_MAIN_GRAD and buffer is not None:
-                main_grad = _main_grad(parameter)
-                (main_grad.copy_ if _overwrites(parameter) else main_grad.add_)(buffer)
-            if route is Route.ANNOUNCED:
-                yield _announce(parameter)
-                continue
-            if route is Route.MAIN_GRAD and is_under_megatron_ddp(parameter):
-                _report_to_megatron_ddp(parameter)
-            yield buffer if route in (Route.AUTOGRAD, Route.CALLER) else None
+    def finish(self) -> list[Tensor | None]:
+        if not self._staged:
+            return [None] * len(self._wanted)
+        gradients: list[Tensor | None] = []
+        for staged, wanted, buffer in zip(self._staged, self._wanted, self._buffers, strict=True):
+            if buffer:
+                buffer.receive(staged)
+            gradients.append(staged if wanted and not buffer else None)
+        return gradients
 
 
-def place_of_gradient(parameter: Tensor) -> tuple[Any, ...]:
-    """All that decides it, for whoever has baked it in."""
-    main_grad = getattr(parameter, "main_grad", None)
-    address = None if main_grad is None else main_grad.data_ptr()
-    return parameter.requires_grad, address, _overwrites(parameter)
+# Autograd locks `.grad` while it adds to it. Nothing but this lock does so for an owner's buffers.
+BUFFER_LOCK = threading.RLock()
+_last_streams = WeakIdKeyDictionary()  # by a layer's first weight
 
 
-def _main_grad(parameter: Any) -> Tensor:
-    if is_under_megatron_fsdp(parameter):  # which lends a bucket for one backward pass
-        parameter.main_grad = parameter.get_main_grad()
-    grad = parameter.main_grad
-    if (
-        grad.shape != parameter.shape
-        or grad.device != parameter.device
-        or grad.dtype not in (torch.float32, parameter.dtype)
-    ):
-        raise ValueError(
-            f"main_grad is {grad.dtype} {tuple(grad.shape)} on {grad.device}; make it "
-            f"torch.float32 or {parameter.dtype}, with its parameter's shape "
-            f"{tuple(parameter.shape)}, on {parameter.device}."
-        )
-    return grad
-
-
-def _overwrites(parameter: Any) -> bool:
-    if not is_under_megatron_fsdp(parameter):
-        return getattr(parameter, "overwrite_main_grad", False)
-    # A lent bucket holds nothing until the layer's first call. Before 0.20, `overwrite_main_grad`
-    # is set even where the bucket holds the earlier micro-batches.
-    is_lent = parameter._gbuf.is_data_distributed
-    return is_lent and not getattr(parameter, "grad_added_to_main_grad", False)
-
-
-# Megatron's DDP has a hook that runs once autograd has delivered a parameter's gradient. It asserts
-# that `.grad` exists, adds it to `main_grad` unless `grad_added_to_main_grad` is set, and drops it.
-
-_hooks_before_ddp = WeakIdKeyDictionary()
-
-
-def is_under_megatron_ddp(parameter: Tensor) -> bool:
-    """Or under its FSDP, which follows the same protocol."""
-    return hasattr(parameter, "grad_added_to_main_grad") or is_under_megatron_fsdp(parameter)
-
-
-def _report_to_megatron_ddp(parameter: Tensor) -> None:
-    if (hook := _hooks_before_ddp.get(parameter)) is None:
-        hook = _hooks_before_ddp[parameter] = _HookBeforeDdp(parameter)
-        parameter.register_hook(hook)
-    hook.wgrad_stream = stream_of(parameter)
-
-
-class _HookBeforeDdp:
-    wgrad_stream: torch.cuda.Stream | None = None
-
-    def __init__(self, parameter: Tensor) -> None:
-        self._parameter = weakref.ref(parameter)
-
-    def __call__(self, grad: Tensor | None) -> None:
-        parameter: Any = self._parameter()
-        # Hooks run on the stream on which DDP was built. Autograd orders that stream after ours
-        # only when a tensor passes between them, so the reduction could overtake the wgrad.
-        stream = self.wgrad_stream
-        if stream is not None and stream != (now := torch.cuda.current_stream(parameter.device)):
-            now.wait_stream(stream)
-        # The layer hands autograd nothing. A real gradient comes from another use of the
-        # parameter, such as a regulariser, and DDP must still add that one.
-        parameter.grad_added_to_main_grad = grad is None
-        if grad is None and parameter.grad is None:
-            parameter.grad = _zeros((), parameter.dtype, parameter.device).expand(parameter.shape)
-
-
-# Megatron-FSDP's hook, and a replayed graph, act only on a gradient that autograd really carries.
-
-_announced = WeakIdKeyDictionary()
-
-
-def is_under_megatron_fsdp(parameter: Tensor) -> bool:
-    return hasattr(parameter, "get_main_grad")
-
-
-def _announce(parameter: Any) -> Tensor:
-    """Say that the gradient is in `main_grad`, and return zeros for autograd to carry."""
-    if parameter not in _announced:
-        parameter.register_hook(functools.partial(_add_other_uses, weakref.ref(parameter)))
-        _announced[parameter] = True
-    parameter.grad_added_to_main_grad = True
-    return _zeros_like(parameter)
-
-
-def _add_other_uses(reference: "weakref.ref[Any]", grad: Tensor | None) -> Tensor | None:
-    """Megatron would drop what a regulariser, say, has added to the zeros."""
-    parameter: Any = reference()
-    zeros = _zeros_like(parameter)
-    announced = getattr(parameter, "grad_added_to_main_grad", False)
-    if grad is None or not announced or grad.data_ptr() == zeros.data_ptr():
-        return None
-    _main_grad(parameter).add_(grad)
-    return zeros
-
-
-def _zeros_like(parameter: Tensor) -> Tensor:
-    """A new alias each time, which autograd adopts without a copy."""
-    return _zeros(parameter.shape, parameter.dtype, parameter.device).detach()
+@contextlib.contextmanager
+def writing_buffers(weights: Weights) -> Iterator[torch.cuda.Stream | None]:
+    """Keep out other threads, and follow the last writer's stream. Yields the current stream."""
+    first = weights.first
+    with BUFFER_LOCK:
+        stream = stream_of(first)
+        if stream is not None and not is_capturing(first.device):
+            if (last := _last_streams.get(first, stream)) != stream:
+                stream.wait_stream(last)
+            _last_streams[first] = stream
+        yield stream
 
 
 def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-
-
-@functools.cache
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)

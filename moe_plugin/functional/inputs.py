@@ -6,14 +6,40 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.engine import check_counts
 from moe_plugin.backends.interface import Problem, Weights, whole_tensors
+from moe_plugin.backends.step import Batch, Routing
 
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's kernels take them
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-    """As the kernels take them."""
+def checked_batch(problem: Problem, batch: Batch) -> Batch:
+    """Return the batch as the kernels take it.
+
+    Counts and indices on the host are checked here. On a GPU, that would cost a synchronisation, so
+    the step makes a device-side assertion instead.
+    """
+    x, probs, assignment = batch
+    if isinstance(assignment, Routing):
+        x, indices, probs = _checked_routes(problem, x, assignment.indices, probs)
+        return Batch(x, probs, Routing(indices, assignment.most_rows))
+    x, probs = _checked_rows(problem, x, probs)
+    return Batch(x, probs, _checked_counts(assignment, problem.num_experts, x.shape[0]))
+
+
+def counts_as_tensor(counts: Tensor | Sequence[int] | None) -> Tensor:
+    if isinstance(counts, Tensor):
+        return counts
+    try:
+        return torch.tensor(counts, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"tokens_per_expert={counts!r} is not valid; pass a tensor or a list of integers."
+        ) from error
+
+
+def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     _check_places(problem, x=x, probs=probs)
     if x.dim() != 2 or x.shape[1] != problem.hidden_size:
         raise ValueError(
@@ -30,10 +56,9 @@ def checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Te
     return x.contiguous(), probs.contiguous()
 
 
-def checked_routes(
+def _checked_routes(
     problem: Problem, tokens: Tensor, indices: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The indices' values are checked only on the host, where that is free."""
     _check_places(problem, tokens=tokens, indices=indices, weights=weights)
     if tokens.dim() != 2 or tokens.shape[1] != problem.hidden_size:
         raise ValueError(
@@ -82,15 +107,7 @@ def _in_dtype(problem: Problem, name: str, rows: Tensor) -> Tensor:
     return rows.to(problem.dtype)
 
 
-def checked_counts(counts: Tensor | Sequence[int], num_experts: int, num_rows: int) -> Tensor:
-    """The counts as a tensor. Their values are checked only on the host, where that is free."""
-    if not isinstance(counts, Tensor):
-        try:
-            counts = torch.as_tensor(counts, device="cpu")
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(
-                f"tokens_per_expert={counts!r} is not valid; pass a tensor or a list of integers."
-            ) from error
+def _checked_counts(counts: Tensor, num_experts: int, num_rows: int) -> Tensor:
     if counts.dtype in _WIDE_UNSIGNED:
         counts = counts.long()
     elif counts.dtype not in _INTEGER_DTYPES:
@@ -101,24 +118,13 @@ def checked_counts(counts: Tensor | Sequence[int], num_experts: int, num_rows: i
             f"expert, with shape ({num_experts},)."
         )
     if counts.is_cpu:
-        sizes = counts.tolist()
-        if (least := min(sizes)) < 0:
-            raise ValueError(
-                f"tokens_per_expert[{sizes.index(least)}] is {least}; counts cannot be negative. "
-                "Use 0 for an expert with no tokens."
-            )
-        if sum(sizes) > num_rows:
-            raise ValueError(
-                f"tokens_per_expert sums to {sum(sizes)} but x has {num_rows} rows; "
-                "pass counts (not offsets) that sum to at most the number of rows."
-            )
+        check_counts(counts.tolist(), num_rows)
     return counts
 
 
 def check_weights(problem: Problem, weights: Weights) -> None:
     """Kernels reach them by address, so an odd one out would be misread, not refused."""
-    first = whole_tensors(weights.fc1.weight)[0]
-    dtype, device = first.dtype, first.device
+    dtype, device = weights.first.dtype, weights.first.device
     for (weight, bias), matrix in zip(weights, problem.weight_shapes(), strict=True):
         for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
             stacked = isinstance(tensors, Tensor)

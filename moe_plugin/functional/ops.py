@@ -1,188 +1,183 @@
 """The step as `torch.library` operations, for whoever traces it or chooses what to recompute.
 
 Forward returns h beside y. Backward gets h and the inputs, and derives all else from them again.
-Eager calls on parameters do not come here: the dispatcher costs the host more than the launches.
+Eager calls on parameters do not come here, because the dispatcher costs more than the launches.
 """
 
+import dataclasses
 import functools
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.library import CustomOpDef, custom_op
 
-from moe_plugin.backends import Needs, engine_for
-from moe_plugin.backends.engine import Wanted
-from moe_plugin.backends.interface import (
-    Activation,
-    Destination,
-    Problem,
-    Projection,
-    Weights,
-    whole_tensors,
-)
-from moe_plugin.backends.routing import Routed
-from moe_plugin.backends.six_gemms import SixGemms
-from moe_plugin.functional import Call
-from moe_plugin.functional.inputs import check_weights, checked_counts, checked_routes, checked_rows
+from moe_plugin.backends import Needs, step
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
+from moe_plugin.backends.interface import Destination, Problem, Projection, Weights
+from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.flops import report_flops
+from moe_plugin.functional.inputs import check_weights, checked_batch
 
 
-def plan_for(call: Call, weight: Tensor, routed: bool) -> str:
-    """What the operations are to run, as text that a graph can hold. "" if they cannot."""
-    device, dtype = weight.device, weight.dtype
-    if device.type != "meta" and torch.is_autocast_enabled(device.type) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device.type)
-    activation = call.activation
-    numbers = (*call.sizes, activation.clamp or 0.0, activation.linear_offset, call.interleave or 0)
-    words = (call.backend, activation.function, activation.gated, call.fp8, routed)
-    return _plan(
-        tuple(guard_scalar(number) for number in numbers), words, (*call.needs,), dtype, device
-    )
+class Plan(NamedTuple):
+    """What an operation runs. A graph holds it as text."""
+
+    choice: EngineChoice
+    device: torch.device
+    dtype: torch.dtype
+    is_routed: bool
+
+    def text(self) -> str:
+        choice = self.choice._replace(activation=dataclasses.astuple(self.choice.activation))  # type: ignore[arg-type]
+        return json.dumps([choice, str(self.device), str(self.dtype), self.is_routed])
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Plan":
+        (backend, sizes, activation, needs, *others), device, dtype, is_routed = json.loads(text)
+        choice = EngineChoice(
+            backend, tuple(sizes), Activation(*activation), Needs(*needs), *others
+        )
+        dtype = getattr(torch, dtype.removeprefix("torch."))
+        return Plan(choice, torch.device(device), dtype, is_routed)
+
+    @property
+    def problem(self) -> Problem:
+        return self.choice.problem_on(self.device, self.dtype)
+
+    @property
+    def engine(self) -> Engine:
+        return self.choice.engine_on(self.device, self.dtype)
+
+    def batch(self, x: Tensor, assignment: Tensor, probs: Tensor) -> Batch:
+        given = Batch(x, probs, Routing(assignment) if self.is_routed else assignment)
+        return checked_batch(self.problem, given)
 
 
-@torch.compiler.assume_constant_result
-def _plan(numbers: Any, words: Any, needs: Any, dtype: torch.dtype, device: torch.device) -> str:
-    plan = json.dumps([numbers, words, needs, str(dtype).removeprefix("torch."), str(device)])
-    return plan if isinstance(_engines(plan)[0], SixGemms) else ""
-
-
-def _engines(plan: str) -> tuple[Any, Any]:
-    """The backend's, and the one to call: itself, or routing around it."""
-    backend, problem, needs, routed = _parsed(plan)
-    engine = engine_for(backend, problem, needs)
-    return engine, Routed(engine) if routed else engine
-
-
-@functools.cache
-def _parsed(plan: str) -> tuple[str, Problem, Needs, bool]:
-    (*sizes, clamp, offset, interleave), words, needs, dtype, device = json.loads(plan)
-    backend, function, gated, fp8, routed = words
-    experts, hidden, width = sizes
-    activation, place = Activation(function, gated, clamp or None, offset), torch.device(device)
-    problem = Problem(
-        experts, hidden, width, activation, getattr(torch, dtype), place, fp8, interleave or None
-    )
-    return backend, problem, Needs(*needs), routed
-
-
-def run(plan: str, x: Tensor, choices: Tensor, probs: Tensor, weights: Weights) -> Tensor:
-    """`choices` are the counts or, in a plan that is routed, the indices."""
-    if (
-        x.device.type != "meta"
-        and torch.is_autocast_enabled(x.device.type)
-        and x.dtype != torch.float64
-    ):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    lists = [[*whole_tensors(tensors)] for projection in weights for tensors in projection]
-    return torch.ops.moe_plugin.experts(plan, x, choices, probs, *lists)[0]
-
-
-def _weights(*lists: list[Tensor]) -> Weights:
-    is_stacked = lists[0][0].dim() == 3
-    w1, b1, w2, b2 = ((each[0] if is_stacked else tuple(each)) if each else None for each in lists)
-    assert w1 is not None
-    assert w2 is not None
-    return Weights(Projection(w1, b1), Projection(w2, b2))
-
-
-def _checked(plan: str, x: Tensor, choices: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """In the order in which an engine takes them."""
-    _, problem, _, routed = _parsed(plan)
-    if routed:
-        x, choices, probs = checked_routes(problem, x, choices, probs)
-        return x, probs, choices
-    x, probs = checked_rows(problem, x, probs)
-    return x, probs, checked_counts(choices, problem.num_experts, len(x))
-
-
-@torch.library.custom_op("moe_plugin::experts", mutates_args=())
-def experts(
+def _forward(
     plan: str,
     x: Tensor,
-    choices: Tensor,
+    assignment: Tensor,
     probs: Tensor,
     w1: list[Tensor],
     b1: list[Tensor],
     w2: list[Tensor],
     b2: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
-    (inner, engine), weights = _engines(plan), _weights(w1, b1, w2, b2)
-    check_weights(inner.problem, weights)
-    y, saved, _ = engine.forward(*_checked(plan, x, choices, probs), weights, Wanted(False))
-    return y, saved[-1]  # with no x to keep, h comes last
+    parsed, weights = Plan.parse(plan), _weights(w1, b1, w2, b2)
+    check_weights(parsed.problem, weights)
+    request = Request(weights, Wanted(backward=False))
+    y, saved = step.forward(parsed.engine, request, parsed.batch(x, assignment, probs))
+    assert saved.h is not None, "a traceable engine returns it"
+    return y, saved.h
 
 
-@experts.register_fake
-def _(plan: str, x: Tensor, choices: Tensor, probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    width = _parsed(plan)[1].weight_shapes()[0][0]
+def _fake_forward(
+    plan: str, x: Tensor, assignment: Tensor, probs: Tensor, *weights: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    (width, _), _ = Plan.parse(plan).problem.weight_shapes()
     return x.new_empty(x.shape), x.new_empty(probs.numel(), width)
 
 
-@torch.library.custom_op("moe_plugin::experts_backward", mutates_args=())
-def experts_backward(
+def _backward(
     plan: str,
+    needed: list[bool],
+    dy: Tensor,
+    h: Tensor,
     x: Tensor,
-    choices: Tensor,
+    assignment: Tensor,
     probs: Tensor,
     w1: list[Tensor],
     b1: list[Tensor],
     w2: list[Tensor],
     b2: list[Tensor],
-    h: Tensor,
-    dy: Tensor,
-    needed: list[bool],
 ) -> list[Tensor]:
-    """dp, then those `needed` among the gradients of x, w1, b1, w2 and b2, each stacked.
-
-    If neither of fc1's is, x is not read.
-    """
-    (_, engine), lists, dy = _engines(plan), (w1, b1, w2, b2), dy.contiguous()
-    wanted = Wanted(True, needed[0], any(needed[1:3]), any(needed[3:]))
-    inputs = _checked(plan, x if wanted.fc1 else dy, choices, probs)
-    saved, memo = engine.restore(*inputs, _weights(*lists), wanted, h.contiguous())
-    grads = _empty_grads(lists, needed[1:])
-    into = [None if grad is None else Destination(grad, accumulate=False) for grad in grads]
-    dx, dp, _ = engine.backward(memo, dy, saved, (into[:2], into[2:]))
-    return [dp, *(grad for grad in (dx, *grads) if grad is not None)]
-
-
-@experts_backward.register_fake
-def _(plan: str, x: Tensor, choices: Tensor, probs: Tensor, *rest: Any) -> list[Tensor]:
-    *lists, _, dy, needed = rest
-    grads = [dy.new_empty(dy.shape) if needed[0] else None, *_empty_grads(lists, needed[1:])]
-    return [probs.new_empty(probs.shape), *(grad for grad in grads if grad is not None)]
+    """Return dp, then those `needed` among the gradients of x, w1, b1, w2 and b2, each stacked."""
+    parsed, wanted, dy = Plan.parse(plan), _wanted(needed), dy.contiguous()
+    engine, request = parsed.engine, Request(_weights(w1, b1, w2, b2), wanted)
+    # Only fc1's wgrad reads x. Without it, x was not kept, and dy has the same shape.
+    batch = parsed.batch(x if wanted.fc1 else dy, assignment, probs)
+    gradients = _empty_gradients((w1, b1, w2, b2), needed)
+    dw1, db1, dw2, db2 = (None if each is None else Destination(each, False) for each in gradients)
+    into = Destinations(ProjectionDestinations(dw1, db1), ProjectionDestinations(dw2, db2))
+    saved = step.saved_again(engine, batch, h.contiguous())
+    dx, dp, _ = step.backward(engine, request, dy, saved, into)
+    return [dp, *(each for each in (dx, *gradients) if each is not None)]
 
 
-def _empty_grads(lists: Any, needed: list[bool]) -> list[Tensor | None]:
-    experts = () if lists[0][0].dim() == 3 else (len(lists[0]),)
+def _fake_backward(
+    plan: str,
+    needed: list[bool],
+    dy: Tensor,
+    h: Tensor,
+    x: Tensor,
+    assignment: Tensor,
+    probs: Tensor,
+    *weights: list[Tensor],
+) -> list[Tensor]:
+    gradients = [dy.new_empty(dy.shape) if needed[0] else None, *_empty_gradients(weights, needed)]
+    return [probs.new_empty(probs.shape), *(each for each in gradients if each is not None)]
+
+
+def _wanted(needed: list[bool]) -> Wanted:
+    x, w1, b1, w2, b2 = needed
+    return Wanted(True, x, w1 or b1, w2 or b2)
+
+
+def _weights(w1: list[Tensor], b1: list[Tensor], w2: list[Tensor], b2: list[Tensor]) -> Weights:
+    held = (lambda each: each[0]) if w1[0].dim() == 3 else tuple
+    return Weights(*(Projection(held(w), held(b) if b else None) for w, b in ((w1, b1), (w2, b2))))
+
+
+def _empty_gradients(weights: Sequence[list[Tensor]], needed: list[bool]) -> list[Tensor | None]:
+    experts = () if weights[0][0].dim() == 3 else (len(weights[0]),)
     return [
         each[0].new_empty(*experts, *each[0].shape) if is_needed else None
-        for each, is_needed in zip(lists, needed, strict=True)
+        for each, is_needed in zip(weights, needed[1:], strict=True)
     ]
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.plan, x, choices, probs, *lists = inputs
-    ctx.needed = [x.requires_grad, *(any(t.requires_grad for t in each) for each in lists)]
-    ctx.lengths = [*map(len, lists)]
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.plan, x, assignment, probs, *weights = inputs
+    ctx.needed = [x.requires_grad, *(any(t.requires_grad for t in each) for each in weights)]
+    ctx.lengths = [*map(len, weights)]
+    _, h = output
+    ctx.mark_non_differentiable(h)
     ctx.set_materialize_grads(False)
-    kept = x if any(ctx.needed[1:3]) else x.new_empty(0)
-    ctx.save_for_backward(kept, choices, probs, output[1], *(t for each in lists for t in each))
+    kept = x if _wanted(ctx.needed).fc1 else x.new_empty(0)
+    ctx.save_for_backward(h, kept, assignment, probs, *(t for each in weights for t in each))
 
 
-def _backward(ctx: Any, dy: Tensor, _: None) -> tuple[Any, ...]:
-    x, choices, probs, h, *flat = ctx.saved_tensors
-    lists = [[flat.pop(0) for _ in range(length)] for length in ctx.lengths]
-    dp, *given = experts_backward(ctx.plan, x, choices, probs, *lists, h, dy, ctx.needed)
-    dx, *grads = (given.pop(0) if is_needed else None for is_needed in ctx.needed)
-    is_stacked = lists[0][0].dim() == 3
+def _differentiate(backward: CustomOpDef, ctx: Any, dy: Tensor, _: None) -> tuple[object, ...]:
+    h, x, assignment, probs, *flat = ctx.saved_tensors
+    weights = [[flat.pop(0) for _ in range(length)] for length in ctx.lengths]
+    wanted, problem = _wanted(ctx.needed), Plan.parse(ctx.plan).problem
+    report_flops(problem, probs.numel(), wanted.dx + wanted.fc1, 1 + wanted.fc2)
+    dp, *given = backward(ctx.plan, ctx.needed, dy, h, x, assignment, probs, *weights)
+    dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed)
+    is_stacked = weights[0][0].dim() == 3
     each = (
-        [None] * length if grad is None else [grad] if is_stacked else [*grad.unbind()]
-        for grad, length in zip(grads, ctx.lengths, strict=True)
+        [None] * length if gradient is None else [gradient] if is_stacked else [*gradient.unbind()]
+        for gradient, length in zip(gradients, ctx.lengths, strict=True)
     )
     return None, dx, None, dp, *each
 
 
-experts.register_autograd(_backward, setup_context=_keep)
+def _register(name: str, *tags: torch.Tag) -> tuple[CustomOpDef, CustomOpDef]:
+    forward = custom_op(f"moe_plugin::{name}", _forward, mutates_args=(), tags=tags)
+    backward = custom_op(f"moe_plugin::{name}_backward", _backward, mutates_args=(), tags=tags)
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
+    forward.register_autograd(functools.partial(_differentiate, backward), setup_context=_save)
+    return forward, backward
+
+
+experts, experts_backward = _register("experts")
+# For calls whose counts pass through the host. Inductor keeps these out of its CUDA graphs, which
+# would replay the counts of the call that they captured.
+uncapturable_experts, _ = _register("uncapturable_experts", torch.Tag.cudagraph_unsafe)

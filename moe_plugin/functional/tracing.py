@@ -1,51 +1,82 @@
-"""Whether a call goes through `ops`, and why it may not."""
+"""Decides whether a call goes through the custom op, and takes it there."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.autograd import forward_ad
 
 from moe_plugin.backends.interface import Weights, whole_tensors
-from moe_plugin.functional import Call, Routing
-from moe_plugin.functional.observed import is_counting_flops
-
-
-def is_traced() -> bool:
-    """By the compiler, or by selective activation checkpointing."""
-    if torch.compiler.is_compiling():
-        return True
-    modes = _get_current_dispatch_mode_stack()
-    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.functional import ops
+from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.flops import is_dispatch_mode_active, report_flops
+from moe_plugin.functional.inputs import checked_batch
 
 
 def are_temporary(weights: Weights) -> bool:
-    """Whether some may have been computed for this call, as LoRA's are.
+    """Whether some may have been computed for this call, as LoRA's are."""
+    w2 = whole_tensors(weights.fc2.weight)[0]
+    return not (isinstance(weights.first, nn.Parameter) and isinstance(w2, nn.Parameter))
 
-    The eager path holds its weights by identity, so checkpointing could not free these.
+
+def prefers_op(weights: Weights) -> bool:
+    """The compiler, dispatch modes and the meta device all need an operation that PyTorch knows.
+
+    So do temporary weights: eager mode holds them by identity, so checkpointing cannot free them.
     """
-    w1, w2 = whole_tensors(weights.fc1.weight)[0], whole_tensors(weights.fc2.weight)[0]
-    if isinstance(w1, nn.Parameter) and isinstance(w2, nn.Parameter):
-        return False
-    return not (w1.is_meta or is_counting_flops())
+    if torch.compiler.is_compiling() or is_dispatch_mode_active():
+        return True
+    return are_temporary(weights) or weights.first.is_meta
 
 
-def through_ops(
-    call: Call, x: Tensor, choices: Any, probs: Tensor, weights: Weights, obstacle: str = ""
-) -> Tensor | None:
-    """The result, or None after a graph break that gives the reason."""
-    from moe_plugin.functional import ops
+def through_op(
+    choice: EngineChoice,
+    batch: Batch,
+    weights: Weights,
+    obstacle: str,
+    eagerly: Callable[[Batch, Weights], Tensor],
+) -> Tensor:
+    """Run the op or, if there is an obstacle, break the graph with the reason and run eagerly."""
+    from moe_plugin.functional.plans import plan_for  # It imports the compiler.
 
-    flat, routed = weights.flat(), isinstance(choices, Routing)
-    if any(hasattr(tensor, "main_grad") or hasattr(tensor, "get_main_grad") for tensor in flat):
-        obstacle = obstacle or "its gradients go to main_grad"
-    if routed and choices.most_rows is not None:
-        obstacle = obstacle or "DeepEP's counts are read on the host"
-    if not obstacle and (plan := ops.plan_for(call, flat[0], routed)):
-        choices = choices.indices if routed else choices
-        choices = choices if isinstance(choices, Tensor) else torch.tensor(choices, device="cpu")
-        return ops.run(plan, x, choices, probs, weights)
-    if torch.compiler.is_compiling():
-        obstacle = obstacle or "its backend is Transformer Engine, which runs a graph of its own"
+    (x, probs, assignment), first = batch, weights.first
+    is_routed = isinstance(assignment, Routing)
+    if isinstance(assignment, Routing):
+        if assignment.most_rows is not None:
+            obstacle = obstacle or "DeepEP's counts are read on the host"
+        assignment = assignment.indices
+    if forward_ad._current_level >= 0:  # The op would give zeros, where eager mode refuses.
+        obstacle = obstacle or "it has no forward-mode derivative"
+    dtype = _autocast(first.dtype, first.device)
+    plan, is_traceable, counts_on_device = plan_for(choice, first.device, dtype, is_routed)
+    if not is_traceable:
+        obstacle = obstacle or "its backend runs an autograd graph of its own"
+    if obstacle and not first.is_meta:
+        if not torch.compiler.is_compiling():
+            return eagerly(batch, weights)
         torch._dynamo.graph_break(msg="moe_plugin's experts cannot be traced: " + obstacle)
-    return None
+        return torch.compiler.disable(eagerly)(batch, weights)
+
+    op = ops.experts
+    if not torch.compiler.is_compiling():
+        problem = ops.Plan.parse(plan).problem
+        if first.is_meta:  # Only the fake kernel will run, and it checks nothing.
+            checked_batch(problem, batch)
+        report_flops(problem, probs.numel(), fc1=1, fc2=1)
+    elif first.is_cuda and not (counts_on_device and assignment.is_cuda):
+        op = ops.uncapturable_experts
+    lists = [[*whole_tensors(tensors)] for tensors in (*weights.fc1, *weights.fc2)]
+    y, _ = op(plan, x.to(_autocast(x.dtype, x.device)), assignment, probs, *lists)
+    return y
+
+
+def _autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """As `inputs.compute_dtype`, in a form that the compiler can follow."""
+    if (
+        device.type == "meta"
+        or dtype == torch.float64
+        or not torch.is_autocast_enabled(device.type)
+    ):
+        return dtype
+    return torch.get_autocast_dtype(device.type)

@@ -11,18 +11,37 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.engine import Destinations, Wanted, require_capturable
-from moe_plugin.backends.fp8 import Rows, buffers_of
-from moe_plugin.backends.interface import Weights
-from moe_plugin.backends.six_gemms import SixGemms, Wgrad, kept_x
-from moe_plugin.backends.weight_cache import Pinned, WeightCache
+from moe_plugin.backends.engine import (
+    Destinations,
+    Dgrads,
+    Engine,
+    Request,
+    Saved,
+    require_capturable,
+    sorted_copy,
+)
+from moe_plugin.backends.fp8 import QuantisedTensor
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Destination,
+    ExpertTensors,
+    Weights,
+    WeightUse,
+    stacked,
+    whole_tensors,
+)
+from moe_plugin.backends.rows import Gathered
+from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError
 from moe_plugin.functional import wanted_for
-from moe_plugin.functional.gradients import Gradients, Route, place_of_gradient
-from moe_plugin.functional.inputs import check_weights, checked_routes, checked_rows
+from moe_plugin.functional.gradients import BUFFER_LOCK, Gradients
+from moe_plugin.functional.inputs import check_weights, checked_batch
 from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.layer.main_grad import MAIN_GRAD
 
 Layer = TypeVar("Layer", bound=GroupedMLP)
+T = TypeVar("T")
 
 
 def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
@@ -40,182 +59,215 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
     if not isinstance(layer, GroupedMLP) or len(sample_args) != 3:
         raise TypeError("make_graphed takes a GroupedMLP and (x, tokens_per_expert, probs).")
     twin = copy.copy(layer)
-    twin._needs, twin._graphs = layer._needs._replace(graphed=True), None
+    twin._needs, twin._weight_cache = layer._needs._replace(graphed=True), layer._weight_cache
     weights = twin._weights()
-    engine = twin._engine_for(weights.flat()[0])
+    engine = twin._choice().engine_for(weights.first)
     require_capturable(engine)
-    assert isinstance(engine, SixGemms), "no other passes the gate for make_graphed"
     check_weights(engine.problem, weights)
-    if getattr(sample_args[2], "ndim", 1) == 2:
-        tokens, _, probs = checked_routes(engine.problem, *sample_args)
-        x, probs = tokens.new_empty(probs.numel(), tokens.shape[1]), probs.view(-1)
-    else:
-        x, probs = checked_rows(engine.problem, sample_args[0], sample_args[2])
-    if not len(x):
+    x, indices, probs = sample_args
+    counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=engine.problem.device)
+    assignment = Routing(indices) if getattr(probs, "ndim", 1) == 2 else counts
+    x, probs, _ = checked_batch(engine.problem, Batch(x, probs, assignment))
+    if not probs.numel():
         raise ValueError("The sample x has 0 rows; give it as many as any call will have.")
-    if engine.problem.fp8:
-        twin._weight_cache = WeightCache()
-        engine = Pinned(engine, twin._weight_cache)
-    twin._graphs = _Graphs(engine, x, probs, weights, layer.need_backward_dw())
+    sample = x.new_empty(probs.numel(), x.shape[1]), probs.view(-1), counts
+    twin._graphs = _Graphs(engine, weights, sample, layer._weight_cache, layer.need_backward_dw())
     return twin
 
 
-def _capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+def _capture(function: Callable[[], T], device: torch.device) -> tuple[Callable[[], None], T]:
     """Return what replays the function's launches, and the tensors that those write."""
     if device.type != "cuda":
         raise SettingError(f"make_graphed needs the layer on a GPU, not on {device}; move it.")
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
+    # PyTorch's default stream for captures belongs to the GPU that first captured anything.
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         return graph.replay, function()
 
 
 class _Graph:
-    """A function of counts and of row tensors, some of which may be None, that returns more."""
+    """A function of its own input tensors, which returns further tensors."""
 
-    @torch.no_grad()
-    def __init__(self, function: Callable, counts: Tensor, *rows: Rows | None) -> None:
-        # With zero counts, the run that compiles the kernels adds nothing to `main_grad`.
-        self.counts = torch.zeros_like(counts)
-        self.rows = [_each_buffer(torch.zeros_like, each) for each in rows]
-        function(self.counts, *self.rows)
-        self.replay, self.outputs = _capture(
-            lambda: function(self.counts, *self.rows), counts.device
-        )
+    def __init__(self, function: Callable[..., list[Tensor] | None], inputs: list[Tensor]) -> None:
+        """The inputs' counts are zero, so the run that compiles adds nothing to `main_grad`."""
+        self._inputs = inputs
+        function(*inputs)
+        self._replay, outputs = _capture(lambda: function(*inputs), inputs[0].device)
+        self.outputs = outputs or []
 
-    def __call__(self, num_rows: int, counts: Tensor, *rows: Rows | None) -> list[Any]:
-        self.counts.copy_(counts if counts.is_cuda else counts.clone(), non_blocking=True)
-        for static, given in zip(self.rows, rows, strict=True):
-            for target, source in zip(buffers_of(static), buffers_of(given), strict=True):
-                target[: len(source)] = source  # rows left from a longer call are surplus to this
-        self.replay()
-        passed_through = dict(zip(map(_address, self.rows), rows, strict=True))
+    def __call__(self, inputs: Sequence[Tensor], rows: int | None) -> list[Tensor]:
+        """Only the device knows how many blocks quantised rows fill, so they are copied whole."""
+        passed_through = {}
+        for static, given in zip(self._inputs, inputs, strict=True):
+            # Rows that are left from a longer call are padding to this one.
+            static[: len(given)].copy_(given, non_blocking=True)
+            passed_through[static.data_ptr()] = given
+        self._replay()
         return [
-            passed_through[key]
-            if (key := _address(out)) in passed_through
-            else _copy(out, num_rows)
-            for out in self.outputs
+            passed_through[each.data_ptr()]
+            if each.data_ptr() in passed_through
+            else (each[:rows] if each.dim() == 2 else each).clone()
+            for each in self.outputs
         ]
 
 
-def _each_buffer(function: Callable[[Tensor], Tensor], rows: Rows | None) -> Rows | None:
-    return function(rows) if isinstance(rows, Tensor) else rows and rows.map(function)
+def _zeros_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(each) for each in tensors]
 
 
-def _address(rows: Rows | None) -> tuple[int, ...]:
-    return tuple(buffer.data_ptr() for buffer in buffers_of(rows))
+class _PinnedWeights:
+    """FP8 weights in the buffers that the graphs read. Call `refill` before each replay."""
 
+    def __init__(self, weights: Weights, cache: WeightCache) -> None:
+        self._weights, self._cache = weights, cache
+        self._kept: dict[WeightUse, tuple[object, AnyKernels, QuantisedTensor]] = {}
 
-def _copy(rows: Rows | None, num_rows: int) -> Rows | None:
-    """Only the device knows how many blocks the rows fill, so quantised ones are copied whole."""
-    return _each_buffer(torch.clone, rows[:num_rows] if isinstance(rows, Tensor) else rows)
+    def prepared(
+        self, kernels: AnyKernels, weight: ExpertTensors, use: WeightUse
+    ) -> QuantisedTensor:
+        if use not in self._kept:
+            self._kept[use] = None, kernels, kernels.prepare_weight(weight, use)
+        return self._kept[use][2]
+
+    def refill(self, for_dgrads: bool) -> None:
+        for use, (old_stamp, kernels, buffer) in self._kept.items():
+            if use.is_dgrad == for_dgrads:
+                weight = (self._weights.fc1 if use.is_fc1 else self._weights.fc2).weight
+                if (stamp := self._cache.stamp(kernels, weight)) is None or stamp != old_stamp:
+                    self._kept[use] = stamp, kernels, kernels.prepare_weight(weight, use, buffer)
 
 
 class _ReplayedWgrad(NamedTuple):
     graphs: "_Graphs"
-    counts: Tensor
-    rows: Sequence[Any]  # probs, and the rest as `Wgrad` has them
+    tensors: list[Tensor]
 
     def operands(self) -> list[Tensor]:
-        return [self.counts, *(buffer for each in self.rows for buffer in buffers_of(each))]
+        return self.tensors
 
     def run(self, into: Destinations) -> None:
-        self.graphs.replay_into(into, self.graphs.wgrad, self.counts, *self.rows)
+        self.graphs.replay_into(into, self.graphs.wgrad, self.tensors, None)
 
 
 class _Graphs:
     counts_on_device = deterministic = True
-    capturable = takes_gathered = False
+    capturable = traceable = False
+    kernels: AnyKernels | None = None
 
+    @torch.no_grad()
     def __init__(
-        self, eager: SixGemms, x: Tensor, probs: Tensor, weights: Weights, delay: bool
+        self,
+        eager: Engine,
+        weights: Weights,
+        sample: Sequence[Tensor],
+        cache: WeightCache,
+        delay: bool,
     ) -> None:
-        self.name, self.problem, self.release = eager.name, eager.problem, eager.release
-        self.mover = eager.mover
-        self._refill: Callable = getattr(eager, "refill", lambda *_: None)
-        self._weights = weights
-        for stage in ("forward", "dgrad"):
-            self._refill(stage, *weights)
+        self.name, self.problem, self.mover = eager.name, eager.problem, eager.mover
+        x, probs, _ = sample
         self._fingerprint, self._capacity = _fingerprint(weights, x, probs), len(x)
+        self._pinned, self._delay = _PinnedWeights(weights, cache), delay
         wanted = wanted_for(weights, dx=True)._replace(backward=True)
-        self._gradients = Gradients(weights, [*map(Route.of, weights.flat())])
-        into, self._delay = self._gradients.destinations, delay
+        request = Request(weights, wanted, self._pinned if eager.problem.fp8 else None)
+        buffers, trained = _buffers(weights), [each.requires_grad for each in weights.flat()]
+        self._main_grads = {_address(buffer) for buffer in buffers if buffer}
+        into = self._into = Gradients(weights, trained, buffers).destinations
 
-        def forward(counts: Tensor, x: Tensor, probs: Tensor) -> Any:
-            y, (self._clamped, _, h, *kept), self._memo = eager.forward(
-                x, probs, counts, weights, wanted
-            )
-            return y, h, kept_x(kept) if kept else None
+        def forward(x: Tensor, probs: Tensor, counts: Tensor) -> list[Tensor]:
+            y, saved = eager.forward(request, x, probs, counts)
+            self._outline = saved._replace(memo=None).outline()
+            return [y, *saved.tensors()]
 
-        def backward(counts: Tensor, probs: Tensor, dy: Tensor, h: Tensor, x: Rows | None) -> Any:
-            saved = counts, probs, h, *buffers_of(x)
-            dx, dp, wgrad = eager.backward(self._memo, dy, saved, None if delay else into)
-            return dx, dp, *(wgrad[3:] if wgrad else ())
+        def dgrads(dy: Tensor, *saved: Tensor) -> Dgrads:
+            return eager.backward(request, dy, self._outline.filled(saved), None if delay else into)
 
-        def wgrad(counts: Tensor, *rows: Any) -> Any:
-            Wgrad(eager, eager.kernels.group(counts, len(x)), *rows).run(into)
-            return ()
+        def backward(*inputs: Tensor) -> list[Tensor]:
+            dx, dp, wgrad = dgrads(*inputs)
+            assert dx is not None
+            return [dx, dp, *(wgrad.operands() if wgrad else ())]
 
-        counts = torch.zeros(eager.problem.num_experts, dtype=torch.int64, device=x.device)
-        self._forward = _Graph(forward, counts, x, probs)
-        self._backward = _Graph(backward, counts, probs, *self._forward.outputs)
-        if delay:
-            self.wgrad = _Graph(wgrad, counts, probs, *self._backward.outputs[2:])
+        self._forward = _Graph(forward, _zeros_like(sample))
+        self._backward = _Graph(backward, _zeros_like(self._forward.outputs))
+        # A further pass, which is not captured, leaves the buffers that the third graph reads.
+        if delay and (wgrad := dgrads(*_zeros_like(self._forward.outputs)).wgrad):
+            self.wgrad = _Graph(lambda *_: wgrad.run(into), wgrad.operands())
 
     def forward(
-        self, x: Tensor, probs: Tensor, counts: Tensor, weights: Weights, wanted: Wanted
-    ) -> tuple[Tensor, Sequence[Tensor], None]:
-        if len(x) > self._capacity:
+        self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Saved]:
+        rows = sorted_copy(self.mover, x)
+        if len(rows) > self._capacity:
             raise ValueError(
-                f"x has {len(x)} rows, but the graphs hold {self._capacity}; "
+                f"x has {len(rows)} rows, but the graphs hold {self._capacity}; "
                 "call make_graphed with a longer sample."
             )
-        if _fingerprint(weights, x, probs) != self._fingerprint:
+        if _fingerprint(request.weights, rows, probs) != self._fingerprint:
             raise RuntimeError(
                 "The parameters, their main_grad or the inputs' dtypes have changed or moved since "
                 "make_graphed; call it again, after DDP and any .to()."
             )
-        self._refill("forward", *weights)
-        y, h, kept = self._forward(len(x), counts, x, probs)
-        return y, (self._clamped.clone(), probs, h, *buffers_of(kept)), None
+        counts = counts if counts.is_cuda else counts.clone()  # The caller may reuse pinned memory.
+        with BUFFER_LOCK:
+            self._pinned.refill(for_dgrads=False)
+            y, *tensors = self._forward((rows, probs, counts), len(rows))
+        saved = self._outline.filled(tensors)
+        keeps_tokens = saved.x is rows and isinstance(x, Gathered) and x.outnumber_tokens
+        return y, saved._replace(x=x) if keeps_tokens else saved
 
     def backward(
-        self, memo: None, dy: Tensor, saved: Sequence[Tensor], into: Destinations | None
-    ) -> tuple[Tensor, Tensor, _ReplayedWgrad | None]:
-        self._refill("dgrad", *self._weights)
-        counts, probs, h, *kept = saved
-        rows = probs.detach(), dy, h, kept_x(kept) if kept else None
-        if into is not None and not self._delay:
-            dx, dp = self.replay_into(into, self._backward, counts, *rows)
-            return dx, dp, None
-        dx, dp, *operands = self._backward(len(dy), counts, *rows)
-        wgrad = _ReplayedWgrad(self, counts, (rows[0], *operands))
-        if into is not None:
+        self, request: Request, dy: Tensor | Gathered, saved: Saved, into: Destinations | None
+    ) -> Dgrads:
+        if isinstance(saved.x, Gathered):
+            saved = saved._replace(x=self.mover.gather(*saved.x))
+        tensors = (sorted_copy(self.mover, dy), *saved._replace(row_map=None).tensors())
+        inputs, rows = [each.detach() for each in tensors], len(saved.probs)
+        with BUFFER_LOCK:
+            self._pinned.refill(for_dgrads=True)
+            if into is not None and not self._delay:
+                dx, dp = self.replay_into(into, self._backward, inputs, rows)
+                return Dgrads(dx, dp[:rows], None)
+            dx, dp, *operands = self._backward(inputs, rows)
+        wgrad = _ReplayedWgrad(self, operands)
+        if into is not None and into != Destinations():
             wgrad.run(into)
-        return dx, dp, wgrad if into is None else None
+        return Dgrads(dx, dp[:rows], wgrad if into is None else None)
 
-    def replay_into(self, into: Destinations, graph: _Graph, counts: Tensor, *rows: Any) -> Any:
+    def replay_into(
+        self, into: Destinations, graph: _Graph, inputs: list[Tensor], rows: int | None
+    ) -> list[Tensor]:
         """A graph adds to `main_grad` itself. What it leaves in its own buffers is copied out."""
-        pairs: list[Any] = [*zip(self._gradients.sinks, (*into[0], *into[1]), strict=True)]
-        for sink, given in pairs:
-            if _kind(given, sink.buffers) != _kind(sink.destination, sink.buffers):
+        copies = []
+        for captured, given in zip(sum(self._into, ()), sum(into, ()), strict=True):
+            if captured and given and _address(captured) not in self._main_grads:
+                copies.append((captured, given))
+            elif (captured and _address(captured)) != (given and _address(given)):
                 raise RuntimeError(
                     "A graphed layer computes all the gradients that it was captured with; use the "
                     "original layer for torch.autograd.grad or backward(inputs=...)."
                 )
-        outputs = graph(len(rows[0]), counts, *rows)
-        for sink, given in pairs:
-            if sink.buffers:
-                given.tensors.copy_(sink.destination.tensors)
+        with BUFFER_LOCK:
+            outputs = graph(inputs, rows)
+            for captured, given in copies:
+                given.receive(stacked(captured.tensors))
         return outputs
 
-
-def _kind(destination: Any, is_buffer: object) -> object:
-    """Buffers stand in for one another, and a `main_grad` only for itself."""
-    if destination is None:
-        return None
-    return destination.tensors.dtype if is_buffer else destination.tensors[0].data_ptr()
+    def release(self, first_weight: Tensor) -> None:
+        """The graphs hold only addresses, which each call checks."""
 
 
-def _fingerprint(weights: Weights, x: Tensor, probs: Tensor) -> list[Any]:
-    """Everything that a graph has baked in."""
-    return [x.dtype, probs.dtype, *((p.data_ptr(), place_of_gradient(p)) for p in weights.flat())]
+def _buffers(weights: Weights) -> list[Destination | None]:
+    return [MAIN_GRAD.buffer_of(each) if each.requires_grad else None for each in weights.flat()]
+
+
+def _address(destination: Destination) -> tuple[int, bool]:
+    return whole_tensors(destination.tensors)[0].data_ptr(), destination.accumulate
+
+
+def _fingerprint(weights: Weights, x: Tensor, probs: Tensor) -> list[object]:
+    """Identifies all that the graphs depend on, so that a stale capture is detected."""
+    parameters = [(each.data_ptr(), each.requires_grad) for each in weights.flat()]
+    return [
+        x.dtype,
+        probs.dtype,
+        parameters,
+        [each and _address(each) for each in _buffers(weights)],
+    ]

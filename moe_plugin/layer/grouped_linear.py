@@ -20,7 +20,6 @@ class GroupedLinear(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-    sharded = False  # whether FSDP swaps the parameters in and out
 
     def __init__(
         self,
@@ -75,11 +74,6 @@ class GroupedLinear(nn.Module):
         for tensors in self.projection():
             for tensor in () if tensors is None else tensors:
                 tensor.uniform_(-bound, bound)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(value, "device_mesh"):  # a DTensor, which FSDP hides again before each forward
-            self.sharded = True
-        super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes the other layout's keys too, if they are all there."""

@@ -8,16 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin.backends import Needs
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import Engine
-from moe_plugin.backends.interface import Activation, Weights, whole_tensors
+from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
-from moe_plugin.functional import Call, Routing, grouped_mlp, routed_mlp
-from moe_plugin.functional.delay import Delay
-from moe_plugin.functional.tracing import are_temporary, is_traced, through_ops
+from moe_plugin.functional import experts
+from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.gradients import GradientPolicy
+from moe_plugin.functional.inputs import counts_as_tensor
+from moe_plugin.functional.tracing import are_temporary, prefers_op, through_op
+from moe_plugin.layer.cache_watch import WatchingPolicy, unwatch, watch
+from moe_plugin.layer.delay import DelayingPolicy
 from moe_plugin.layer.grouped_linear import LAYOUTS, GroupedLinear, unwrapped
+from moe_plugin.layer.guard import incomplete_gradient
+from moe_plugin.layer.main_grad import MAIN_GRAD, MainGradPolicy
 from moe_plugin.layer.options import Options
-from moe_plugin.layer.wgrad_queue import WgradQueue
+from moe_plugin.layer.wgrad_queue import WgradQueue, visit
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Raise it, and migrate in `__setstate__`, whenever the attributes of the layer's modules change.
@@ -52,8 +60,6 @@ class GroupedMLP(nn.Module):
     """
 
     _interleave: int | None = None
-    _weight_cache: WeightCache | None = None
-    _replayed = False  # whether Megatron captures the layer around this one as a CUDA graph
 
     def __init__(
         self,
@@ -91,6 +97,7 @@ class GroupedMLP(nn.Module):
         self._fp8 = fp8
         self._needs = self._needs_for(bool(bias), bool(delay_wgrad))
         self._queue = WgradQueue() if delay_wgrad else None
+        self._weight_cache = WeightCache()
         self._engine: Engine | None = None  # of the last call
         self._graphs: Engine | None = None  # which `make_graphed` puts in every other's place
         self._description = (
@@ -126,11 +133,15 @@ class GroupedMLP(nn.Module):
             tokens_per_expert: `[num_experts]` integers, on any device.
             probs: `[rows]`, each row's router probability.
         """
-        arguments = x, routing or tokens_per_expert, probs
-        if not is_traced():
-            return self._run(*arguments)
-        y = through_ops(self._call(), *arguments, self._weights(), self._obstacle_to_tracing())
-        return torch.compiler.disable(self._run)(*arguments) if y is None else y
+        batch = Batch(x, probs, routing or counts_as_tensor(tokens_per_expert))
+        if not prefers_op(weights := self._weights()):
+            return self._eagerly(batch, weights)
+        if self._fp8:
+            self._weight_cache.end()  # Nothing watches the gradients that the op returns.
+        obstacle = self._policy(weights).obstacle_to_tracing(weights)
+        if self._graphs is not None:
+            obstacle = "it replays CUDA graphs"
+        return through_op(self._choice(), batch, weights, obstacle, self._eagerly)
 
     def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         """Run each token on its experts, and return the weighted sums, `[tokens, hidden_size]`.
@@ -142,35 +153,25 @@ class GroupedMLP(nn.Module):
         """
         return self(tokens, None, weights, Routing(indices))  # as a call, for the module's hooks
 
-    def _run(self, x: Tensor, choices: Any, probs: Tensor) -> Tensor:
-        weights = self._weights()
-        if temporary := are_temporary(weights):
-            y = through_ops(self._call(), x, choices, probs, weights, self._obstacle_to_tracing())
-            if y is not None:
-                return y
-        engine = self._engine_for(whole_tensors(weights.fc1.weight)[0])
-        if engine is not self._engine:
-            self._engine = engine
-        if self._weight_cache is not None and not temporary:
-            engine = self._weight_cache.around(engine)
-        queue = self._queue
-        delay = None if queue is None else Delay(weights, queue.put, self._is_sharded())
-        engine, rest = self._graphs or engine, (probs, weights, delay, self._replayed)
-        if isinstance(choices, Routing):
-            return routed_mlp(engine, x, choices.indices, *rest, choices.most_rows)
-        return grouped_mlp(engine, x, choices, *rest)
-
     def need_backward_dw(self) -> bool:
         """Whether each backward pass must be followed by a call of `backward_dw()`."""
-        return self._queue is not None and any(p.requires_grad for p in self.parameters())
+        if self._queue is None:
+            return False
+        return bool(self._queue) or any(
+            p.requires_grad and not p.is_meta for p in self.parameters()
+        )
 
     def backward_dw(self) -> None:
         """Compute the parameters' gradients for the oldest backward pass that still lacks them.
 
         Does nothing unless wgrads are delayed.
         """
-        if self._queue is not None and (self._queue or self.need_backward_dw()):
-            self._queue.run_oldest()
+        if self._queue is not None and self.need_backward_dw():
+            announcements = self._queue.run_oldest()
+            if (
+                announcements and not self._queue
+            ):  # Megatron reduces when it hears, so it hears last.
+                visit(announcements)
 
     def discard_wgrads(self) -> None:
         """Drop the gradients that wait for `backward_dw()`, as for a batch that is skipped."""
@@ -178,18 +179,18 @@ class GroupedMLP(nn.Module):
             self._queue.discard()
 
     def cache_fp8_weights(self) -> None:
-        """Quantise the weights once, and reuse them until any optimizer's next step.
+        """Quantise the weights once, and reuse them until their gradients are read for an update.
 
         Call it before each step's first micro-batch. It is your promise that until then nothing
         writes to the weights through `.data` or a shared buffer, unless you call it again.
         """
         if self._fp8:
-            self._weight_cache = self._weight_cache or WeightCache()
+            parameters = [*self.parameters()]
             self._weight_cache.start()
+            watch(parameters, self._owners_policy(parameters[0]), self._weight_cache)
 
     def train(self, mode: bool = True) -> Self:
-        if mode != self.training:
-            self._end_caching()
+        self._end_caching()
         return super().train(mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -199,14 +200,14 @@ class GroupedMLP(nn.Module):
     @property
     def backend_name(self) -> str:
         """The backend that a call would run on now. `auto` follows the device and the dtype."""
-        return self._engine_for(unwrapped(self.linear_fc1).first_weight()).name
+        return self._choice().engine_for(unwrapped(self.linear_fc1).first_weight()).name
 
     def extra_repr(self) -> str:
         return f"{self._description}, fp8={self._fp8!r}"
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"_pickle_format": PICKLE_FORMAT, "_engine": None}
-        state.pop("_weight_cache", None)
+        del state["_weight_cache"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -218,34 +219,48 @@ class GroupedMLP(nn.Module):
             state |= {"_engine": None, "_graphs": state.pop("_replace_passes")}
             for linear in ("linear_fc1", "linear_fc2"):
                 vars(state["_modules"][linear]).pop("_weight_shape", None)
-        super().__setstate__(state)
+        super().__setstate__(state | {"_weight_cache": WeightCache()})
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._end_caching()
         super()._load_from_state_dict(*args, **kwargs)
 
-    def _end_caching(self) -> None:
-        if self._weight_cache is not None:
-            self._weight_cache.end()
-
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self._queue:
+            self._queue.run_all()
         self._end_caching()
         if self._engine is not None:
             self._engine.release(unwrapped(self.linear_fc1).first_weight())
         return super()._apply(*args, **kwargs)
 
-    def _call(self) -> Call:
+    def _eagerly(self, batch: Batch, weights: Weights) -> Tensor:
+        engine = self._choice().engine_for(weights.first)
+        if engine is not self._engine:
+            self._engine = engine
+        policy, cache = self._policy(weights), None
+        if self._fp8 and not are_temporary(weights):
+            cache = self._weight_cache
+            policy = WatchingPolicy(policy, self._owners_policy(weights.first), cache)
+        return experts(self._graphs or engine, batch, weights, policy, cache)
+
+    def _choice(self) -> EngineChoice:
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        backend = self._requested_backend
-        return Call(backend, sizes, self._activation, self._needs, self._fp8, self._interleave)
+        options = self._activation, self._needs, self._fp8, self._interleave
+        return EngineChoice(self._requested_backend, sizes, *options)
 
-    def _engine_for(self, weight: Tensor) -> Engine:
-        return self._call().engine_for(weight)
+    def _policy(self, weights: Weights) -> GradientPolicy:
+        owner = self._owners_policy(weights.first)
+        return owner if self._queue is None else DelayingPolicy(owner, self._queue)
 
-    def _obstacle_to_tracing(self) -> str:
-        if self._queue is not None:
-            return "with delay_wgrad, its gradients arrive after backward"
-        return "it replays CUDA graphs" if self._graphs is not None or self._replayed else ""
+    def _end_caching(self) -> None:
+        if self._fp8:
+            unwatch([*self.parameters()], self._weight_cache)
+
+    def _end_step(self, event: str) -> None:
+        """For a wrapper that is about to take the gradients from the buffers behind them."""
+        if self._queue:
+            raise incomplete_gradient(event, len(self._queue))
+        self._end_caching()
 
     # What a subclass for some framework may change.
 
@@ -258,16 +273,15 @@ class GroupedMLP(nn.Module):
     def _weights(self) -> Weights:
         return Weights(self.linear_fc1(None), self.linear_fc2(None))
 
-    def _is_sharded(self) -> bool:
-        """Whether FSDP takes the gradients before `backward_dw()` could give them."""
-        return unwrapped(self.linear_fc1).sharded or unwrapped(self.linear_fc2).sharded
+    def _owners_policy(self, parameter: Tensor) -> MainGradPolicy:
+        return MAIN_GRAD
 
     def _check_backend(self) -> None:
         """Fail at construction, unless the layer may yet be moved to a GPU."""
         weight = unwrapped(self.linear_fc1).first_weight()
         may_fail = self._requested_backend != "auto"
         if (may_fail or self._fp8) and (weight.is_cuda or not torch.cuda.is_available()):
-            self._engine_for(weight)
+            self._choice().engine_for(weight)
 
 
 def _check_interleave(size: int, activation: Activation, ffn_hidden_size: int) -> None:

@@ -1,13 +1,18 @@
 """`routed_experts`: the layer as a function, for weights that someone else's module owns."""
 
-import torch
+import functools
+
 from torch import Tensor
 
 from moe_plugin.backends import BACKEND_CHOICES, Needs
-from moe_plugin.backends.interface import Activation, Projection, Weights
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.interface import Projection, Weights
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.errors import require_choice
-from moe_plugin.functional import Call, Routing, routed_mlp
-from moe_plugin.functional.tracing import are_temporary, is_traced, through_ops
+from moe_plugin.functional import experts
+from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.tracing import prefers_op, through_op
+from moe_plugin.layer.main_grad import MAIN_GRAD
 
 
 def routed_experts(
@@ -44,16 +49,14 @@ def routed_experts(
     if (b1 is None) != (b2 is None):
         raise ValueError("One of b1 and b2 is None; pass zeros for it, or neither.")
     function = Activation.named(activation, clamp, linear_offset)
-    call = Call(backend, (*w2.shape,), function, Needs(bias=b1 is not None))
+    choice = EngineChoice(backend, (*w2.shape,), function, Needs(bias=b1 is not None))
+    batch = Batch(tokens, weights, Routing(indices))
     parameters = Weights(Projection(w1, b1), Projection(w2, b2))
-    if is_traced() or are_temporary(parameters):
-        if (y := through_ops(call, tokens, Routing(indices), weights, parameters)) is not None:
-            return y
-        return torch.compiler.disable(_eagerly)(call, tokens, indices, weights, parameters)
-    return _eagerly(call, tokens, indices, weights, parameters)
+    if not prefers_op(parameters):
+        return _eagerly(choice, batch, parameters)
+    obstacle = MAIN_GRAD.obstacle_to_tracing(parameters)
+    return through_op(choice, batch, parameters, obstacle, functools.partial(_eagerly, choice))
 
 
-def _eagerly(
-    call: Call, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: Weights
-) -> Tensor:
-    return routed_mlp(call.engine_for(parameters.flat()[0]), tokens, indices, weights, parameters)
+def _eagerly(choice: EngineChoice, batch: Batch, parameters: Weights) -> Tensor:
+    return experts(choice.engine_for(parameters.first), batch, parameters, MAIN_GRAD)

@@ -10,35 +10,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.layer.delay import are_hidden
+from moe_plugin.layer.wgrad_queue import WgradQueue
+from moe_plugin.megatron.experts import FusedExperts
 
 
-def run_wgrad_after_backward_of(dispatch_input: Tensor, experts: GroupedMLP) -> Tensor:
+def run_wgrad_after_backward_of(dispatch_input: Tensor, experts: FusedExperts) -> Tensor:
     """Return the tensor to dispatch in place of the given one."""
-    if not (torch.is_grad_enabled() and experts.need_backward_dw()):
+    if (queue := experts._queue) is None or not (
+        torch.is_grad_enabled() and experts.need_backward_dw()
+    ):
         return dispatch_input
-    # The anchor keeps the node in the graph even if everything before the layer is frozen.
-    anchor = torch.empty((), device="cpu", requires_grad=True)
-    return _WgradAfterDispatch.apply(experts, anchor, dispatch_input)
+    # Parameters that the experts hide from autograd are visited from here, after their wgrad.
+    # Otherwise an anchor keeps the node in the graph, even if all before the layer is frozen.
+    leaves = experts.linear_fc1.projection().flat() + experts.linear_fc2.projection().flat()
+    queue.next_call_is_linked = are_hidden(leaves, experts._owners_policy(leaves[0]))
+    if not queue.next_call_is_linked:
+        leaves = (torch.empty((), device="cpu", requires_grad=True),)
+    return _WgradAfterDispatch.apply(queue, dispatch_input, *leaves)
 
 
 class _WgradAfterDispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, experts: GroupedMLP, anchor: Tensor, hidden_states: Tensor) -> Tensor:
-        ctx.experts = experts
+    def forward(ctx: Any, queue: WgradQueue, hidden_states: Tensor, *leaves: Tensor) -> Tensor:
+        ctx.queue, ctx.leaves = queue, leaves
         return hidden_states
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
-        queue = ctx.experts._queue
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queue: WgradQueue = ctx.queue
+        announcements = {}
         if queue and grad.is_cuda:
             side = _side_stream(grad.device)
             with torch.cuda.stream(side):
-                queue.run_oldest()
+                announcements = queue.run_oldest()
             torch.cuda.current_stream().wait_stream(side)
-        elif queue:  # empty after a backward pass that asked for no weight gradients
-            queue.run_oldest()
-        return None, None, grad
+        elif queue:  # It is empty after a backward pass that asked for no weight gradients.
+            announcements = queue.run_oldest()
+        return None, grad, *map(announcements.get, ctx.leaves)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer.moe import token_dispatcher as stock
 from torch import Tensor
 
-from moe_plugin.functional import Routing
+from moe_plugin.backends.step import Routing
 from moe_plugin.megatron.versions import megatron_at_least
 
 logger = logging.getLogger(__name__)

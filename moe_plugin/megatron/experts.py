@@ -9,18 +9,20 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from moe_plugin.backends import Needs
 from moe_plugin.backends.engine import Engine, require_capturable
 from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.step import Routing
 from moe_plugin.errors import SettingError
-from moe_plugin.functional import Routing
-from moe_plugin.functional.gradients import is_under_megatron_fsdp
 from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.layer.main_grad import MainGradPolicy
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron import fsdp, offloading, precision, settings
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
+from moe_plugin.megatron.gradients import is_under_megatron_fsdp, policy_for
 from moe_plugin.megatron.linear import ExpertLinear
 from moe_plugin.megatron.sharding import GATE_FIRST, Offsets, extra_state
 from moe_plugin.megatron.support import check_settings, job_flags
@@ -57,9 +59,8 @@ class FusedExperts(GroupedMLP):
         self.dp_group = pg_collection.expt_dp
         self._offloads = offloading.is_asked_for(config)
         self._capture = Capture.of(config)
-        self._replayed = self._capture is Capture.LAYER
         delayed = options.delay_wgrad or settings.megatron_runs_wgrad(config)
-        if delayed and self._replayed:
+        if delayed and self._capture is Capture.LAYER:
             warnings.warn(
                 "delay_wgrad: a layer's CUDA graph ends with its backward pass, so the experts' "
                 "gradients are computed there. Results are right.",
@@ -83,6 +84,7 @@ class FusedExperts(GroupedMLP):
         )
 
         if options.fp8 is None:
+            precision.check_scales(self._fp8, self._engine_to_come())
             precision.point_out_blockwise(self._fp8)
         if precision.quantises_parameters(config):
             precision.report_unquantised_parameters(self, config, pg_collection)
@@ -108,8 +110,9 @@ class FusedExperts(GroupedMLP):
         if not (is_first and self._fp8):
             return
         # A graph replays with no word to the cache, and FSDP's point is not to hold whole weights.
-        # Outside training, no optimizer step would end the promise.
-        sharded = self._is_sharded() or is_under_megatron_fsdp(self.linear_fc1.first_weight())
+        # Outside training, no gradient would be read, so nothing would end the cache.
+        weight = self.linear_fc1.first_weight()
+        sharded = isinstance(weight, DTensor) or is_under_megatron_fsdp(weight)
         unwanted = self.config.disable_parameter_transpose_cache or self._needs.captured or sharded
         if self.training and not unwanted:
             self.cache_fp8_weights()
@@ -129,6 +132,9 @@ class FusedExperts(GroupedMLP):
         routing: Routing | None = None,
     ) -> tuple[Tensor, None]:
         """Return the output, and None for the bias that `MoELayer` would otherwise have to add."""
+        if tokens_per_expert is not None and settings.may_overflow(self.config):
+            ends = tokens_per_expert.cumsum(0).clamp_(max=len(hidden_states))
+            tokens_per_expert = ends.diff(prepend=ends.new_zeros(1))
         if self.config.moe_apply_probs_on_input:
             hidden_states = (hidden_states * probs.view(-1, 1)).to(hidden_states.dtype)
             probs = torch.ones_like(probs)
@@ -201,9 +207,8 @@ class FusedExperts(GroupedMLP):
         self.linear_fc2()
         return Weights(self.linear_fc1.projection(), self.linear_fc2.projection())
 
-    def _is_sharded(self) -> bool:
-        """Under Megatron-FSDP, every schedule calls `backward_dw()` in time."""
-        return super()._is_sharded() and not is_under_megatron_fsdp(self.linear_fc1.first_weight())
+    def _owners_policy(self, parameter: Tensor) -> MainGradPolicy:
+        return policy_for(parameter, is_replayed=self._capture is Capture.LAYER)
 
     def _check_backend(self) -> None:
         """Now, on all ranks at once. At the first forward, each stage would wait for the last."""
@@ -214,7 +219,7 @@ class FusedExperts(GroupedMLP):
     def _engine_to_come(self) -> Engine:
         """The parameters may still be on the CPU, or on the meta device."""
         device = torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
-        return self._call().engine_on(device, self.config.params_dtype)
+        return self._choice().engine_on(device, self.config.params_dtype)
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

@@ -15,6 +15,7 @@ import torch
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from megatron.core.transformer import TransformerConfig
 
+from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import BLOCKWISE, RECIPES
 from moe_plugin.errors import SettingError
 from moe_plugin.installed import capability_of
@@ -32,12 +33,16 @@ def resolve_recipe(config: TransformerConfig, requested: str | None) -> str | No
             "fp8_wgrad=False is not supported by the fused experts: all six GEMMs run in FP8. "
             "Unset it, or use Megatron's own experts."
         )
-    if recipe in BLOCKWISE and os.environ.get(_ANY_SCALES) == "1":
-        warnings.warn(
-            f"{_ANY_SCALES}=1 reaches only the te backend; the others keep powers of two.",
-            stacklevel=1,
-        )
     return recipe
+
+
+def check_scales(recipe: str | None, engine: Engine) -> None:
+    """For a recipe that the experts take from Megatron's settings."""
+    if recipe in BLOCKWISE and os.environ.get(_ANY_SCALES) == "1" and engine.kernels is not None:
+        raise SettingError(
+            f"{_ANY_SCALES}=1 cannot be honoured by the {engine.name!r} backend, whose scales are "
+            f"powers of two. Unset it, use backend='te', or accept them with fp8={recipe!r}."
+        )
 
 
 def _megatrons_recipe(config: TransformerConfig) -> str | None:

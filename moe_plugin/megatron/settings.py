@@ -94,6 +94,11 @@ def count_alignment(config: TransformerConfig) -> int:
     return (_delivers_sorted_rows(config) and get_align_size_for_quantization(config)) or 1
 
 
+def may_overflow(config: TransformerConfig) -> bool:
+    """Whether the counts may include rows that the dispatcher dropped for lack of room."""
+    return getattr(config, "moe_expert_rank_capacity_factor", None) is not None
+
+
 def schedule_frees_input(config: TransformerConfig, num_local_experts: int) -> bool:
     """Whether the 1F1B overlap empties the experts' input after forward, whoever has saved it."""
     if not config.overlap_moe_expert_parallel_comm or megatron_at_least("0.20.1"):

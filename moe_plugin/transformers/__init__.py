@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.interface import ACTIVATIONS, Activation
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.interleaving import gate_first
 from moe_plugin.errors import SettingError
-from moe_plugin.functional import Call
+from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.layer.options import Options
 from moe_plugin.layer.routed_experts import routed_experts
 from moe_plugin.transformers import coverage
@@ -82,7 +82,9 @@ def _report(
     if not coverage.has_reported:
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
-        call = Call(_options.backend, sizes, Activation.named(*activation), Needs(bias=bias))
+        call = EngineChoice(
+            _options.backend, sizes, Activation.named(*activation), Needs(bias=bias)
+        )
         coverage.report(call.engine_on(device, dtype).name)
     return True
 

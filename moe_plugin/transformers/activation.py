@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-from moe_plugin.backends.interface import ACTIVATIONS, Activation
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.interleaving import interleaved
-from moe_plugin.backends.torch.kernels import activate
+from moe_plugin.backends.torch.activations import activate
 
 _SMALL = 2**-6  # A gate below any clamp.
 _FAR = 1e6  # A value beyond any clamp.

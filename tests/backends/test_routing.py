@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from moe_plugin.backends.interface import Gathered, RowMap
-from moe_plugin.backends.routing import sort_by_expert
+from moe_plugin.backends.rows import Gathered, RowMap
+from moe_plugin.backends.step import Routing, sort_by_expert
 from tests.support.cases import (
     DEVICE,
     engine_of,
@@ -82,14 +82,29 @@ def test_backward_keeps_no_copy_of_the_rows(backend):
     assert [tensor.data_ptr() for tensor in wide] == [routes.tokens.data_ptr()]
 
 
-def test_an_index_that_the_host_cannot_check_counts_as_dropped():
-    indices = torch.tensor([[2, 2**40], [-7, 0], [3, 2], [2**16 + 1, -1]], device=DEVICE)
-    (source, slots), counts, order = sort_by_expert(indices, 3)
-    assert counts.tolist() == [1, 0, 2]
+@pytest.mark.parametrize("experts", [128, 512])
+def test_routed_with_as_many_experts_as_real_models_have(experts):
+    layer = make_layer("torch", experts, hidden=8, ffn=8)
+    indices = torch.randperm(experts + 8, generator=torch.Generator().manual_seed(0)) - 8
+    check_routed(layer, make_routes(layer, indices.clamp(min=-1).view(-1, 8)))
+
+
+@pytest.mark.parametrize("experts", [3, 127, 256, 2**15 - 3, 2**15 - 2, 2**16])
+def test_the_sort_on_each_side_of_a_key_types_limit(experts):
+    indices = torch.tensor([[experts - 1, -1], [-1, 0], [-1, experts - 1], [-1, -1]], device=DEVICE)
+    (source, slots), counts, order = sort_by_expert(Routing(indices), experts)
+    assert counts.tolist() == [1, *[0] * (experts - 2), 2]
     assert slots.tolist() == [[1, -1], [-1, 0], [-1, 2], [-1, -1]]
     assert (source[:3].tolist(), order[:3].tolist()) == ([1, 0, 2], [3, 0, 5])
     assert 0 <= source.min() <= source.max() < 4
-    assert sort_by_expert(indices, 3, most_rows=3)[0].source.tolist() == source[:4].tolist()
+    assert sort_by_expert(Routing(indices, 3), experts)[0].source.tolist() == source[:4].tolist()
+
+
+@pytest.mark.parametrize("index", [3, -2, -7, 2**16 + 1, 2**40])
+def test_an_index_that_the_host_has_not_checked_fails_an_assertion(index):
+    """On the CPU, the assertion raises at once."""
+    with pytest.raises(RuntimeError, match="indices must be -1 or one of this layer's experts"):
+        sort_by_expert(Routing(torch.tensor([[2, index], [-1, 0]])), 3)
 
 
 @pytest.mark.parametrize("variant", ["triton_descriptors", "cuda_sm90"])

@@ -8,17 +8,19 @@ import pytest
 import torch
 
 from moe_plugin import GroupedMLP, installed
-from moe_plugin.backends import select_backend
+from moe_plugin.backends import select_backend, shared_engine
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda import compiler, driver
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.interface import Problem
+from tests.support.cases import DEVICE, engine_of
 
 
 @pytest.fixture(autouse=True)
 def fresh_selection(caplog):
     caplog.set_level(logging.INFO, "moe_plugin")
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     yield
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
 
 
 @pytest.fixture
@@ -112,10 +114,20 @@ def test_auto_falls_back_without_triton(auto_on, caplog, monkeypatch):
     assert "Triton is not installed" in caplog.text
 
 
+def test_equal_layers_share_an_engine_until_the_environment_configures_another(monkeypatch):
+    def engine():
+        return engine_of(GroupedMLP(2, 16, 8, backend="triton", device=DEVICE))
+
+    monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "0")
+    assert (copying := engine()) is engine()
+    monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "1")
+    assert (copying.mover.fuses_gather, engine().mover.fuses_gather) == (False, True)
+
+
 def test_sm_margin(auto_on, monkeypatch):
     monkeypatch.setenv("NVTE_EXT_MARGIN_SM", "16")
     assert auto_on().kernels.num_sms == 116
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     monkeypatch.setenv("MOE_PLUGIN_SM_MARGIN", "132")
     with pytest.raises(ValueError, match="MOE_PLUGIN_SM_MARGIN='132' is not valid; use 0 to 131"):
         auto_on()

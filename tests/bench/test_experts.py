@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from moe_plugin.backends import select_backend
-from moe_plugin.backends.interface import ACTIVATIONS, Activation
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.bench import contestants, footprint, report, timing
 from moe_plugin.bench.contestants import peers
 from moe_plugin.bench.modes import experts

@@ -49,7 +49,7 @@ def race_a_rival():
     from moe_plugin.bench.contestants import optional, rivals
 
     def kernel(tokens, indices, probs, w1, w2):
-        return oracle.routed(tokens, indices, probs, w1, w2=w2)
+        return oracle.routed(tokens, indices, probs, w1=w1, w2=w2)
 
     rivals.RIVALS["liger"] = kernel
     del optional._GPU_PACKAGES["liger"]

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from moe_plugin.backends import select_backend
+from moe_plugin.backends import shared_engine
 from moe_plugin.backends.cuda import compiler, driver, launch, support
 from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.kernel import SOURCES
@@ -39,7 +39,7 @@ def emulated_gpu(
 
 
 def _forget_devices() -> None:
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     driver.driver_for.cache_clear()
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 from moe_plugin import routed_experts
@@ -53,21 +54,14 @@ def test_opcheck(layout, routed):
     layer = make_layer("torch", layout=layout, bias=routed)
     inputs = make_routes(layer, [[0, 3], [1, 1]]) if routed else make_batch(layer, [3, 0, 2, 1])
     x, choices, probs, dy = vars(inputs).values()
-    plan = ops.plan_for(layer._call(), layer.linear_fc1.first_weight(), routed)
+    plan = ops.Plan(layer._choice(), x.device, x.dtype, routed).text()
     lists = [[*whole_tensors(each)] for projection in weights_of(layer) for each in projection]
     torch.library.opcheck(ops.experts, (plan, x, choices, probs, *lists))
     with torch.no_grad():
         _, h = ops.experts(plan, x, choices, probs, *lists)
-    arguments = (
-        plan,
-        x.detach(),
-        choices,
-        probs.detach(),
-        *([t.detach() for t in each] for each in lists),
-    )
-    torch.library.opcheck(
-        ops.experts_backward, (*arguments, h, dy, [True, True, routed, False, False])
-    )
+    inputs = x.detach(), choices, probs.detach(), *([t.detach() for t in each] for each in lists)
+    needed = [True, True, routed, False, False]
+    torch.library.opcheck(ops.experts_backward, (plan, needed, dy, h, *inputs))
 
 
 @pytest.mark.parametrize(
@@ -107,6 +101,29 @@ def test_autocast_and_frozen_experts_which_keep_no_x():
     assert batch.x.shape not in [each.shape for each in y.grad_fn.saved_tensors]
     y.backward(batch.dy.bfloat16())
     assert_matches({"x": batch.x.grad}, {"x": expected(layer, batch)["x"]}, torch.bfloat16)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "forward_ad", "grad", "vmap"])
+def test_a_transform_that_the_layer_lacks_is_an_error_over_any_weights(transform):
+    layer = make_layer("torch")
+    routes, weights = make_routes(layer), stacked(layer)
+    x = routes.tokens.detach()
+
+    def run(tokens):
+        return routed_experts(tokens, routes.indices, routes.weights.detach(), **weights).sum()
+
+    def with_a_dual():
+        with forward_ad.dual_level():
+            run(forward_ad.make_dual(x, x))
+
+    calls = {
+        "jvp": lambda: torch.func.jvp(run, (x,), (x,)),
+        "forward_ad": with_a_dual,
+        "grad": lambda: torch.func.grad(run)(x),
+        "vmap": lambda: torch.func.vmap(run)(x[None]),
+    }
+    with pytest.raises(RuntimeError, match=r"functorch|jvp|[Bb]atching"):
+        calls[transform]()
 
 
 def test_bad_input_is_still_named():

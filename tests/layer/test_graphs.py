@@ -27,6 +27,8 @@ from tests.support.cases import (
 from tests.support.graphs import emulated_graphs, record_launches
 from tests.support.routes import check_routed, expected_routed, make_routes
 
+CAPTURE = graphs._capture
+
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
@@ -118,6 +120,16 @@ def test_graphs_refuse_what_they_did_not_capture(backend):
     with pytest.raises(RuntimeError, match="changed or moved since make_graphed"):
         batch.forward(graphed)
     assert not any(grad.any() for grad in kept.values())
+
+
+def test_a_capture_has_a_stream_on_the_layers_own_gpu():
+    second_gpu, idle = torch.device("cuda", 1), mock.DEFAULT
+    with mock.patch.multiple(
+        torch.cuda, CUDAGraph=idle, Stream=idle, device=idle, graph=idle
+    ) as cuda:
+        CAPTURE(list, second_gpu)
+    cuda["Stream"].assert_called_once_with(second_gpu)
+    assert cuda["graph"].call_args.kwargs == {"stream": cuda["Stream"].return_value}
 
 
 def test_torch_backend_is_refused():

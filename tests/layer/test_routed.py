@@ -17,7 +17,7 @@ def test_micro_batches_accumulate_with_recomputation_and_every_wgrad_at_the_end(
     for routes, reentrant in zip(batches, (False, True), strict=True):
         arguments = routes.tokens, routes.indices, routes.weights
         checkpoint(layer.routed, *arguments, use_reentrant=reentrant).backward(routes.dy)
-    assert not any(grad.any() for grad in main_grads(layer).values())
+    assert len(layer._queue) == 2
     for _ in batches:
         layer.backward_dw()
     first, second = (expected_routed(layer, routes) for routes in batches)

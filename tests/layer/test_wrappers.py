@@ -124,7 +124,7 @@ def train(wrap, delay, micro_batches=1, no_sync=False, penalty=False, **options)
                 if penalty:
                     loss = loss + sum(p.square().sum() for p in model.experts.parameters())
                 loss.backward()
-        waited |= model.experts.linear_fc1.weight.grad is None
+        waited |= bool(model.experts._queue)
         for _ in range(micro_batches * model.calls):
             model.experts.backward_dw()
         grads = [p.grad for p in model.parameters()]
@@ -134,17 +134,18 @@ def train(wrap, delay, micro_batches=1, no_sync=False, penalty=False, **options)
 
 
 def compare_all():
-    outcomes = {}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for name, (wrap, options) in CASES.items():
+    outcomes, told = {}, set()
+    for name, (wrap, options) in CASES.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             (wanted, _), (actual, waited) = (train(wrap, d, **options) for d in (False, True))
-            torch.testing.assert_close(actual, wanted, msg=lambda text, n=name: f"{n}: {text}")
-            outcomes[name] = waited
-    return outcomes, [str(w.message) for w in caught if "delay_wgrad" in str(w.message)]
+        torch.testing.assert_close(actual, wanted, msg=lambda text, n=name: f"{n}: {text}")
+        outcomes[name] = waited
+        told |= {name for warning in caught if "delay_wgrad" in str(warning.message)}
+    return outcomes, told
 
 
 def test_every_wrapper_gives_the_undelayed_gradient_and_one_that_ends_the_delay_says_so():
     for outcomes, told in on_ranks(2, compare_all, cpu_mode=False):
         assert {name for name, waited in outcomes.items() if waited} == STILL_DELAYED
-        assert [message.split()[1] for message in told] == ["DistributedDataParallel", "a", "FSDP"]
+        assert told == CASES.keys() - STILL_DELAYED

@@ -134,8 +134,19 @@ def reduce_with_every_wgrad_at_the_end():
             ddp.finish_grad_sync()
             wanted = expected_parameter_grads(experts, *each[0], *each[1])
             assert_matches(main_grads(experts), {name: v / 2 for name, v in wanted.items()})
-        with pytest.warns(UserWarning, match=r"delay_wgrad: .*backward\(inputs=...\) cannot reach"):
-            batch.forward(ddp)[0].backward(batch.dy, inputs=[batch.x, *experts.parameters()])
+
+        def forward():
+            ddp.zero_grad_buffer()
+            return batch.forward(ddp)[0]
+
+        forward().backward(batch.dy)
+        with pytest.raises(RuntimeError, match=r"finish_grad_sync.* 1 backward.*delay_wgrad"):
+            ddp.finish_grad_sync()
+        experts.backward_dw()
+        ddp.finish_grad_sync()
+        with pytest.raises(RuntimeError, match="experts with delay_wgrad cannot serve"):
+            forward().backward(batch.dy, inputs=[batch.x, *experts.parameters()])
+        forward().backward(batch.dy, inputs=[*experts.parameters()])  # It does not reach the layer.
         with pytest.raises(RuntimeError, match="no weight gradients to compute; with delay_wgrad"):
             experts.backward_dw()
 
@@ -160,14 +171,35 @@ def order_of_backward():
             return hidden_states, probs
 
         layer.token_dispatcher.token_dispatch = watched_dispatch
+        ddp = with_ddp(layer, layer.config)
         weight = layer.experts.linear_fc1.weight0
-        weight.register_post_accumulate_grad_hook(lambda _: events.append("wgrad"))
-        layer(torch.randn(6, 1, 16))[0].sum().backward()  # with nothing to train before the layer
-        return events
+        weight.register_post_accumulate_grad_hook(lambda p: events.append(bool(p.main_grad.any())))
+        for inputs in (None, [*layer.experts.parameters()]):  # Nothing before the layer is trained.
+            ddp.zero_grad_buffer()
+            ddp(torch.randn(16, 1, 16))[0].sum().backward(inputs=inputs)
+        x = torch.randn(16, 1, 16, requires_grad=True)
+        ddp.zero_grad_buffer()
+        torch.autograd.grad(ddp(x)[0].sum(), x)
+        assert not weight.main_grad.any()
+        with pytest.raises(RuntimeError, match="experts with delay_wgrad cannot serve"):
+            torch.autograd.grad(ddp(x)[0].sum(), weight)
+        return events[:4]
 
 
 def test_the_plugin_runs_a_delayed_wgrad_after_the_dispatch_backward():
-    assert on_ranks(1, order_of_backward) == [["dispatch", "wgrad"]]
+    assert on_ranks(1, order_of_backward) == [["dispatch", True] * 2]
+
+
+def rows_beyond_a_ranks_capacity():
+    with moe_layer() as layer:
+        layer.config.moe_expert_rank_capacity_factor = 1.0
+        experts, batch = layer.experts, make_batch(layer.experts, [3, 4, 1, 0])
+        overflowing = experts(batch.x, torch.tensor([3, 4, 5, 2]), batch.probs)[0]
+        assert torch.equal(overflowing, batch.forward(experts)[0])
+
+
+def test_counts_of_rows_that_the_dispatcher_dropped_are_not_an_error():
+    on_ranks(1, rows_beyond_a_ranks_capacity)
 
 
 def exchange_with_stock(folder, layout, singleton):

@@ -58,10 +58,14 @@ def test_other_recipes_are_refused_by_name(fields, message):
         build(**fields)
 
 
-def test_scales_that_are_not_powers_of_two_are_warned_of(monkeypatch):
+def test_scales_that_are_not_powers_of_two_are_refused_unless_the_plugin_has_the_recipe(
+    monkeypatch,
+):
     monkeypatch.setenv("NVTE_FP8_BLOCK_SCALING_FP32_SCALES", "1")
-    with pytest.warns(UserWarning, match="the others keep powers of two"):
-        build(recipe="blockwise")
+    megatrons = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
+    with pytest.raises(SettingError, match="cannot be honoured by the 'torch' backend"):
+        build(**megatrons)
+    assert "fp8='blockwise'" in repr(build(**megatrons, recipe="blockwise"))
 
 
 def layers_in_fp8(**settings):
@@ -201,9 +205,8 @@ def test_megatrons_settings_in_a_yaml_reach_the_experts(tmp_path):
     def first_loss(name, *overrides):
         return losses(curve(1, tmp_path / name, "training.steps=1", *overrides))
 
-    megatrons = ("model.fp8=e4m3", "model.fp8_recipe=blockwise")
     plain = first_loss("plain")
-    assert first_loss("megatrons", *megatrons) == first_loss("ours", FP8) != plain
+    assert first_loss("ours", FP8) != plain
     assert first_loss("spared", FP8, "model.first_last_layers_bf16=true") == plain  # both layers
 
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from moe_plugin import GroupedMLP
-from moe_plugin.backends import select_backend
+from moe_plugin.backends import shared_engine
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
-from moe_plugin.backends.engine import Wanted
+from moe_plugin.backends.engine import Request
 from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.interface import Destination, Projection
 from moe_plugin.backends.six_gemms import SixGemms
-from moe_plugin.functional.gradients import Gradients, Route
+from moe_plugin.functional.gradients import Gradients
 from tests.support import oracle
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -36,12 +36,12 @@ def variant_selected(variant):
     """Yield the backend's name, with the backend held to the variant's kernels."""
     backend, _, kernels = variant.partition("_")
     hold = {"triton": _triton_held_to, "cuda": _cuda_held_to}.get(backend)
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     try:
         with hold(kernels) if kernels else contextlib.nullcontext():
             yield backend
     finally:
-        select_backend.cache_clear()
+        shared_engine.cache_clear()
 
 
 def _triton_held_to(kernels):
@@ -87,16 +87,15 @@ def dtype_of(layer):
 
 
 def engine_of(layer):
-    return layer._engine_for(layer.linear_fc1.first_weight())
+    return layer._choice().engine_for(layer.linear_fc1.first_weight())
 
 
 def step_on(kernels, layer, x, counts, probs):
     """Forward and backward of the layer's weights, on these kernels and with no checks."""
-    engine, weights = SixGemms("", kernels.problem, kernels), weights_of(layer)
-    into = Gradients(weights, [*map(Route.of, weights.flat())]).destinations
+    engine, request = SixGemms("", kernels), Request(weights := weights_of(layer))
+    into = Gradients(weights, [each.requires_grad for each in weights.flat()]).destinations
     with torch.no_grad():
-        y, saved, memo = engine.forward(x, probs, counts, weights, Wanted())
-        engine.backward(memo, y, saved, into)
+        engine.backward(request, *engine.forward(request, x, probs, counts), into)
 
 
 def weights_of(layer):

@@ -8,30 +8,28 @@ from pathlib import Path
 from moe_plugin.backends.torch.kernels import TorchKernels
 
 
-def sound(problem, named):
-    kernels = TorchKernels(problem)
-    kernels.problem, kernels.tiles = problem, ()
-    return kernels
-
-
-def one_wrong_gradient(problem, named):
-    kernels = sound(problem, named)
-    right = kernels.wgrad
-
-    def wgrad(groups, grad_output, inputs, bias_scale, weight, bias):
-        right(groups, grad_output, inputs, bias_scale, weight, bias)
+class _OneWrongGradient(TorchKernels):
+    def wgrad(self, groups, grad_output, inputs, bias_scale, weight, bias):
+        super().wgrad(groups, grad_output, inputs, bias_scale, weight, bias)
         if bias_scale is None:
             weight.tensors.view(-1)[weight.tensors.argmax()] = 0
 
-    kernels.wgrad = wgrad
-    return kernels
+
+class _NotANumber(TorchKernels):
+    def fc1_dgrad(self, *operands):
+        return super().fc1_dgrad(*operands).fill_diagonal_(float("nan"))
+
+
+def sound(problem, named):
+    return TorchKernels(problem)
+
+
+def one_wrong_gradient(problem, named):
+    return _OneWrongGradient(problem)
 
 
 def not_a_number(problem, named):
-    kernels = sound(problem, named)
-    right = kernels.fc1_dgrad
-    kernels.fc1_dgrad = lambda *operands: right(*operands).fill_diagonal_(float("nan"))
-    return kernels
+    return _NotANumber(problem)
 
 
 def raises(problem, named):

@@ -14,6 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+META = torch.device("meta")
+
 
 def _alias(tensor):
     place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -66,7 +68,8 @@ class Graph(TorchDispatchMode):
             frames = traceback.extract_stack()[-2::-1]
             caller = next(f for f in frames if "/torch/" not in f[0] and "/compat/" not in f[0])
             assert "/moe_plugin/" not in caller[0], f"{operation} in a capture, at {caller}"
-        if operation.is_view or operation.namespace == "profiler":
+        is_meta = (kwargs or {}).get("device") == META or any(t.is_meta for t in _tensors(args))
+        if operation.is_view or operation.namespace == "profiler" or is_meta:
             return operation(*args, **kwargs or {})
         return self.record(operation, args, kwargs or {})
 

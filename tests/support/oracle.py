@@ -53,11 +53,13 @@ def step(x, counts, probs, dy, weights, **options):
     return {"y": y.detach(), **{name: leaf.grad for name, leaf in leaves.items()}}
 
 
-def routed(x, indices, probs, w1, **others):
+def routed(x, indices, probs, **others):
     """Each expert in turn, on the tokens that chose it."""
     y = torch.zeros_like(x)
-    for e in range(len(w1)):
+    weights = {name: others.pop(name) for name in ("w1", "w2", "b1", "b2") if name in others}
+    for e in range(len(weights["w1"])):
         tokens, slots = (indices == e).nonzero().unbind(1)
-        counts = [len(tokens) * (e == other) for other in range(len(w1))]
-        y = y.index_add(0, tokens, experts(x[tokens], counts, probs[tokens, slots], w1, **others))
+        own = {name: weight[e : e + 1] for name, weight in weights.items()}
+        rows = experts(x[tokens], [len(tokens)], probs[tokens, slots], **own, **others)
+        y = y.index_add(0, tokens, rows)
     return y

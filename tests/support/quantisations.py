@@ -10,11 +10,9 @@ from moe_plugin.backends.triton.launch_fp8 import weight_slots
 @contextlib.contextmanager
 def quantisations():
     """Yields a function that gives the number so far. `triton` finds the slots once a launch."""
-    plain = TorchFp8Kernels.quantised_weights
+    plain = TorchFp8Kernels.prepare_weight
     with (
-        mock.patch.object(
-            TorchFp8Kernels, "quantised_weights", autospec=True, side_effect=plain
-        ) as a,
+        mock.patch.object(TorchFp8Kernels, "prepare_weight", autospec=True, side_effect=plain) as a,
         mock.patch("moe_plugin.backends.triton.launch_fp8.weight_slots", wraps=weight_slots) as b,
     ):
         yield lambda: a.call_count + b.call_count

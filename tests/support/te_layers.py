@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
+from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.te import gate
 from tests.support import cases
 
@@ -13,7 +15,7 @@ def reasons_against(activation="swiglu", clamp=None, linear_offset=0.0, dtype=No
     activation = Activation.named(activation, clamp, linear_offset)
     sizes = (options.get("size", 32), options.get("size", 24))
     dtype = dtype or torch.float32
-    problem = Problem(4, *sizes, activation, dtype, cases.DEVICE, options.get("fp8"))
+    problem = Problem(4, *sizes, activation, dtype, cases.DEVICE, Recipe.named(options.get("fp8")))
     needs = Needs(options.get("bias", False), options.get("delay_wgrad", False))
     return gate.judge(problem, needs).reasons
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from moe_plugin.backends import Needs
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.gpu.limits import chip_of
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.te import gate
 from tests.support.cases import DEVICE
 from tests.support.training import ROOT, SMALL, TINY, assert_same_curve, checkpoint, read_metrics

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda.tiles import Tile, Tiles
 from moe_plugin.backends.gpu.limits import fuses_gather
-from moe_plugin.backends.interface import Activation
 
 SOURCES = Path(__file__).with_name("kernels")
 

@@ -1,6 +1,7 @@
 """The kernel interface in terms of CUDA launches: eight for a whole step, whatever E is."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,15 +13,9 @@ from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
 from moe_plugin.backends.gpu.limits import device_counts, fuses_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import (
-    Destination,
-    Gathered,
-    Problem,
-    Projection,
-    RowMap,
-    Unquantised,
-    tokens_and_source,
-)
+from moe_plugin.backends.interface import Destination, Problem, Projection
+from moe_plugin.backends.preparation import Unquantised
+from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -47,6 +42,9 @@ class CudaKernels(Unquantised):
         activation = problem.activation
         self.halves = activation.halves
         self.clamp_and_offset = (activation.clamp or 0.0, activation.linear_offset)
+
+    def resized(self, problem: Problem, num_sms: int) -> Self:
+        return type(self)(problem, self.tiles, num_sms, self.driver)
 
     def group(self, counts: Tensor, num_rows: int) -> PlannedGroups:
         experts = self.problem.num_experts
@@ -185,7 +183,7 @@ class CudaKernels(Unquantised):
         return arguments.gemm_fields(biases, groups.plan, "iii", *self._schedule(name))
 
     def _schedule(self, name: str) -> tuple[int, int, int]:
-        """This GEMM's counter, E, and the band. The self-check changes E after construction."""
+        """This GEMM's counter, E, and the band."""
         counter = Tiles._fields.index(name)
         return counter, self.problem.num_experts, self.tiles[counter].band
 

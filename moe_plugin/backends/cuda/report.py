@@ -11,11 +11,12 @@ from importlib.util import find_spec
 
 import torch
 
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.cuda.compiler import compiled
 from moe_plugin.backends.cuda.kernel import Kernel, kernels_of_a_step
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, built_in_tiles, tiles_for
 from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
-from moe_plugin.backends.interface import ACTIVATIONS, Activation, Problem
+from moe_plugin.backends.interface import Problem
 
 
 def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport]:

@@ -11,16 +11,15 @@ import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.gpu import cache, capture
-from moe_plugin.backends.interface import Kernels, Problem
+from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.errors import RunError, SettingError, quoted
 
-Loader = Callable[[Problem, bool], Kernels]
+Loader = Callable[[Problem, bool], AnyKernels]
 
 # Enough to import torch from a busy file system, and well within NCCL's ten minutes.
 TIME_LIMIT = 240
@@ -43,27 +42,27 @@ def is_on() -> bool:
     return switch == "1"
 
 
-def failure_here(engine: Engine, bias: bool, delay: bool) -> str | None:
-    """Why the engine must not be trusted, or None. For one whose faults are exceptions."""
+def failure_here(engine: Engine, count_alignment: int, bias: bool, delay: bool) -> str | None:
+    """Why a library's small engine must not be trusted, or None. Its bugs raise exceptions."""
     if not is_on():
         return None
-    from moe_plugin.backends.gpu.trial import first_difference
+    from moe_plugin.backends.gpu.trial import difference_in_library
 
     _refuse_during_capture(engine.problem)
     try:
-        return first_difference(engine, bias, delay) or None
+        return difference_in_library(engine, count_alignment, bias, delay) or None
     except Exception as error:
         return quoted(error)
 
 
-def failure_apart(name: str, load: Loader, problem: Problem, kernels: Any) -> str | None:
+def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
     """The same for the kernels that `load` made, tried in another process under a time limit.
 
     One that hangs or faults takes that process's CUDA context with it, and not the training's.
     """
     if not is_on():
         return None
-    sources = cache.digest_of_sources(Path(__file__).parents[1])
+    problem, sources = kernels.problem, cache.digest_of_sources(Path(__file__).parents[1])
     subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles, kernels.fuses_gather)
     entry = cache.entry_name(f"verdict-{name}", _machine(problem.device), sources, *subject)
     if (verdict := cache.read(entry)) is None:

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ def weight_slots(projection: Projection) -> Slots:
     return _readable(projection.weight, matrices=True)
 
 
-def bias_slots(projection: Projection) -> Slots | None:
+def bias_slots(projection: Projection[Any]) -> Slots | None:
     return None if projection.bias is None else _readable(projection.bias, matrices=False)
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
-from moe_plugin.backends.interface import ACTIVATIONS
+from moe_plugin.backends.activation import ACTIVATIONS
 from moe_plugin.errors import SettingError
 from moe_plugin.files import staged
 

@@ -1,22 +1,22 @@
 """The self-check's trial: one small step on any engine, compared with `torch` on the CPU."""
 
-import copy
 import functools
 import math
 import pickle
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.engine import Engine, Wanted
+from moe_plugin.backends import step
+from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request
 from moe_plugin.backends.fp8 import BLOCK
-from moe_plugin.backends.interface import Destination, Problem, Projection, Weights
-from moe_plugin.backends.routing import Routed
+from moe_plugin.backends.interface import AnyKernels, Destination, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.files import replace_file
@@ -24,7 +24,7 @@ from moe_plugin.files import replace_file
 # H, F and the first experts' counts. Ragged in every dimension, with an empty expert, several tiles
 # for each block, and more steps in each sum than a pipeline has stages. FP8's are twice as long.
 _PLAIN, _FP8 = (456, 264, (389, 0, 1, 130)), (968, 904, (901, 0, 1, 130))
-_SURPLUS, _SMS = 10, 4
+_PADDING, _SMS = 10, 4
 # Of the largest value: a few bf16 roundings. One wrong element is off by far more.
 _TOLERANCE = 2**-5
 # In FP8, one rounding the other way is a large error. So that limit is on the norm there, and this
@@ -33,69 +33,85 @@ _PATCH_TOLERANCE = 0.5
 _FROM_UNQUANTISED = {"nvfp4": 0.5, "fp8": 0.2}  # in the norm, where `torch` lacks the arithmetic
 
 
-def first_difference(engine: Engine, bias: bool = True, delay: bool = False) -> str:
-    """Empty if there is none."""
-    engine, counts = _miniature(engine)
-    on_cpu = engine.problem._replace(device=torch.device("cpu"))
-    imitated = on_cpu.fp8 and isinstance(engine, SixGemms)
-    kernels: Any = (TorchFp8Kernels if imitated else TorchKernels)(on_cpu)
-    judge = _fault_in_fp8 if imitated else _fault
-    if on_cpu.fp8 and not imitated:
-        limit = _FROM_UNQUANTISED.get(on_cpu.fp8, _FROM_UNQUANTISED["fp8"])
-        judge = functools.partial(_fault_in_norm, limit=limit)
+# Given the error and the reference, it says how they differ too much, or nothing.
+Judge = Callable[[Tensor, Tensor], str]
+_CPU = torch.device("cpu")
+
+
+def difference_in_kernels(kernels: AnyKernels) -> str:
+    """Try small kernels with the tiles that these have. The result is empty if they are right."""
+    real = kernels.problem
+    hidden, width, counts = _FP8 if real.fp8 else _PLAIN
+    small = real._replace(
+        num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width, interleave=None
+    )
+    reference = (TorchFp8Kernels if real.fp8 else TorchKernels)(small._replace(device=_CPU))
+    engine, judge = (
+        SixGemms("", kernels.resized(small, _SMS)),
+        _error_in_fp8 if real.fp8 else _error,
+    )
+    return _first_difference(engine, reference, judge, counts, (False, True), True, False)
+
+
+def difference_in_library(engine: Engine, count_alignment: int, bias: bool, delay: bool) -> str:
+    """The same for a small engine that runs someone else's kernels, whose FP8 `torch` lacks."""
+    problem = engine.problem
+    judge: Judge = _error
+    if problem.fp8:
+        limit = _FROM_UNQUANTISED.get(problem.fp8.scaling, _FROM_UNQUANTISED["fp8"])
+        judge = functools.partial(_error_in_norm, limit=limit)
+    is_aligned = count_alignment > 1
+    pattern = (
+        (count_alignment, 0, count_alignment, count_alignment) if is_aligned else (37, 0, 1, 14)
+    )
+    counts = [pattern[expert % len(pattern)] for expert in range(problem.num_experts)]
+    # Routing gives counts of any size, so an engine that needs them aligned never gets it.
+    routings = (False,) if is_aligned else (False, True)
+    reference = TorchKernels(problem._replace(device=_CPU))
+    return _first_difference(engine, reference, judge, counts, routings, bias, delay)
+
+
+def _first_difference(
+    engine: Engine,
+    reference: AnyKernels,
+    judge: Judge,
+    counts: Sequence[int],
+    routings: Sequence[bool],
+    bias: bool,
+    delay: bool,
+) -> str:
     # A layer may be first called under any of PyTorch's modes.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        # Routing gives counts of any size, so an engine that needs them aligned never gets it.
-        for routed in (False, True) if getattr(engine, "count_alignment", 1) == 1 else (False,):
-            wanted = _step(SixGemms("torch", on_cpu, kernels), counts, bias, delay, routed)
+        for routed in routings:
+            wanted = _step(SixGemms("torch", reference), counts, bias, delay, routed)
             for name, actual in _step(engine, counts, bias, delay, routed).items():
-                if fault := judge(actual - wanted[name], wanted[name]):
-                    return f"{'routed ' * routed}{name} differs from the torch backend's {fault}"
+                if error := judge(actual - wanted[name], wanted[name]):
+                    return f"{'routed ' * routed}{name} differs from the torch backend's {error}"
     return ""
 
 
-def _miniature(engine: Any) -> tuple[Engine, list[int]]:
-    """The engine on a small problem, with what could go wrong in the real one kept; and counts."""
-    real, engine = engine.problem, copy.copy(engine)
-    hidden, width, counts = _FP8 if real.fp8 else _PLAIN
-    if isinstance(engine, SixGemms):  # the tiles that the real problem was given
-        kernels: Any = engine.kernels
-        small = real._replace(num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width)
-        small = small._replace(interleave=None)  # which the kernels never see
-        kernels.problem, kernels.num_sms = small, _SMS
-    else:  # the number of experts and the widths' alignment, which a library may not take
-        hidden, width = (BLOCK + size % BLOCK for size in real[1:3])
-        width = math.lcm(width, real.interleave or 1)
-        small = real._replace(hidden_size=hidden, ffn_hidden_size=width)
-        counts = (37, 0, 1, 14)
-        if engine.count_alignment > 1:
-            counts = tuple(engine.count_alignment * bool(count) for count in counts)
-    engine.problem = small
-    return engine, [counts[expert % len(counts)] for expert in range(small.num_experts)]
-
-
-def _fault(error: Tensor, reference: Tensor) -> str:
+def _error(error: Tensor, reference: Tensor) -> str:
     share = error.abs().max() / reference.abs().max()
     return "" if share <= _TOLERANCE else f"by {share:.2g} of its largest value"
 
 
-def _fault_in_norm(error: Tensor, reference: Tensor, limit: float = _TOLERANCE) -> str:
+def _error_in_norm(error: Tensor, reference: Tensor, limit: float = _TOLERANCE) -> str:
     share = error.norm() / reference.norm()
     return "" if share <= limit else f"by {share:.2g} of its norm"
 
 
-def _fault_in_fp8(error: Tensor, reference: Tensor) -> str:
+def _error_in_fp8(error: Tensor, reference: Tensor) -> str:
     def patch_norms(values: Tensor) -> Tensor:
         return F.avg_pool2d(torch.atleast_2d(values)[None].square(), 8, ceil_mode=True).sqrt()
 
     wrong = (patch_norms(error) > _PATCH_TOLERANCE * patch_norms(reference)).sum()
-    return _fault_in_norm(error, reference) or (f"in {wrong} patches of 8 by 8" if wrong else "")
+    return _error_in_norm(error, reference) or (f"in {wrong} patches of 8 by 8" if wrong else "")
 
 
 def _step(
-    engine: Any, counts: list[int], bias: bool, delay: bool, routed: bool
+    engine: Engine, counts: Sequence[int], bias: bool, delay: bool, routed: bool
 ) -> dict[str, Tensor]:
-    problem: Problem = engine.problem
+    problem = engine.problem
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, scale: float = 1.0, dtype: torch.dtype = problem.dtype) -> Tensor:
@@ -112,27 +128,35 @@ def _step(
         return [Projection(each(*shape), each(shape[0]) if bias else None) for shape in shapes]
 
     weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
-    into = [[None if grad is None else Destination(grad, True) for grad in each] for each in grads]
-    surplus = max(_SURPLUS, math.gcd(*counts))  # aligned counts come in aligned buffers
-    shape: tuple[int, ...] = (sum(counts) + surplus,)
+    into = Destinations(*map(_added_to, grads))
+    padding = max(_PADDING, math.gcd(*counts))  # aligned counts come in aligned buffers
+    shape: tuple[int, ...] = (sum(counts) + padding,)
     choices = torch.tensor(counts, device="cpu")
-    if routed:  # the same rows, shuffled into two slots a token, with the surplus dropped
-        dropped = choices.new_full((surplus + shape[0] % 2,), -1)
+    if routed:  # the same rows, shuffled into two slots a token, with the padding dropped
+        dropped = choices.new_full((padding + shape[0] % 2,), -1)
         choices = torch.cat([torch.repeat_interleave(choices), dropped])
-        choices = choices[torch.randperm(len(choices), generator=generator, device="cpu")].view(
-            -1, 2
-        )
-        engine, shape = Routed(engine), choices.shape
+        order = torch.randperm(len(choices), generator=generator, device="cpu")
+        choices = choices[order].view(-1, 2)
+        shape = choices.shape
     x, dy = (random(shape[0], problem.hidden_size) for _ in range(2))
     probs = random(math.prod(shape), dtype=torch.float32).sigmoid().view(shape)
 
-    y, saved, memo = engine.forward(x, probs, choices.to(problem.device), weights, Wanted())
-    dx, dp, wgrad = engine.backward(memo, dy, saved, None if delay else into)
+    request, choices = Request(weights), choices.to(problem.device)
+    y, saved = step.forward(
+        engine, request, Batch(x, probs, Routing(choices) if routed else choices)
+    )
+    dx, dp, wgrad = step.backward(engine, request, dy, saved, None if delay else into)
     if wgrad is not None:
         wgrad.run(into)
     names = ("y", "dp", "dx", "dW2", "db2", "dW1", "db1")
     results = zip(names, (y, dp.view(-1), dx, *grads[1], *grads[0]), strict=True)
     return {name: value.cpu().float() for name, value in results if isinstance(value, Tensor)}
+
+
+def _added_to(grads: Projection) -> ProjectionDestinations:
+    return ProjectionDestinations(
+        *(None if each is None else Destination(each, True) for each in grads)
+    )
 
 
 def main(request: Path, verdict: Path) -> None:
@@ -141,7 +165,7 @@ def main(request: Path, verdict: Path) -> None:
     if problem.device.type == "cuda":
         torch.cuda.set_device(problem.device)
     # Whole or absent, because an empty verdict is a pass.
-    replace_file(verdict, first_difference(SixGemms("", problem, load(problem, True))).encode())
+    replace_file(verdict, difference_in_kernels(load(problem, True)).encode())
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ import torch
 
 from moe_plugin import installed
 from moe_plugin.backends import Needs, UnavailableError
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import determinism_is_asked_for
 from moe_plugin.backends.gpu.limits import check_sizes
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.te import recipes
 from moe_plugin.errors import quoted
 from moe_plugin.installed import Installed

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe_plugin.backends.activation import QUICK_GELU_SLOPE, Activation
 from moe_plugin.backends.gpu.slots import ALIGNMENT
-from moe_plugin.backends.interface import QUICK_GELU_SLOPE, Activation, ExpertTensors, Projection
+from moe_plugin.backends.interface import ExpertTensors, Projection
 from moe_plugin.backends.te.gate import operation_for
 
 

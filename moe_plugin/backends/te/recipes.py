@@ -2,9 +2,9 @@
 
 import importlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moe_plugin.backends.fp8 import is_hybrid
+from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.interface import Problem
 from moe_plugin.installed import Installed
 
@@ -28,29 +28,25 @@ _SCALINGS = {
 }
 
 
-def te_recipe(name: str) -> Any:
+def te_recipe(recipe: Recipe) -> object:
     module = importlib.import_module("transformer_engine.common.recipe")
-    make = getattr(module, _scaling(name).recipe_class)
-    if name == "nvfp4":
+    make = getattr(module, _SCALINGS[recipe.scaling].recipe_class)
+    if recipe.scaling == "nvfp4":
         return make()
-    return make(fp8_format=module.Format.HYBRID if is_hybrid(name) else module.Format.E4M3)
+    return make(fp8_format=module.Format.HYBRID if recipe.hybrid else module.Format.E4M3)
 
 
 def reasons_against(te: Installed, problem: Problem) -> Iterator[str]:
     """On the current GPU."""
     if problem.fp8 is None:
         return
-    scaling = _scaling(problem.fp8)
+    scaling, setting = _SCALINGS[problem.fp8.scaling], f"fp8={problem.fp8.name!r}"
     if not te.is_at_least(scaling.since):
-        yield f"fp8={problem.fp8!r} needs TE {scaling.since}, found {te.version}"
+        yield f"{setting} needs TE {scaling.since}, found {te.version}"
     available, reason = getattr(te.pytorch, scaling.availability)(return_reason=True)
     if not available:
-        yield f"TE cannot run fp8={problem.fp8!r} here: {reason.rstrip('.')}"
+        yield f"TE cannot run {setting} here: {reason.rstrip('.')}"
     for name in ("hidden_size", "ffn_hidden_size"):
         if (size := getattr(problem, name)) % scaling.multiple:
             wanted = f"{name} to be a multiple of {scaling.multiple}"
-            yield f"fp8={problem.fp8!r} needs {wanted}, not {size}"
-
-
-def _scaling(name: str) -> _Scaling:
-    return _SCALINGS[name.removesuffix("_hybrid")]
+            yield f"{setting} needs {wanted}, not {size}"

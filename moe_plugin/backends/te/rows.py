@@ -5,8 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.engine import check_counts
 from moe_plugin.backends.gpu.limits import device_counts
 from moe_plugin.backends.gpu.slots import aligned
+
+_BAD_COUNTS = "tokens_per_expert must not be negative, or sum to more than the rows of x"
 
 
 class FittedRows(NamedTuple):
@@ -15,11 +18,11 @@ class FittedRows(NamedTuple):
     Its quantisers also want aligned counts, so in FP8 each expert's rows are padded with zeros.
     """
 
-    counts: Tensor  # clamped
+    counts: Tensor  # a private copy
     splits: Tensor  # the counts that TE gets
     total: int
     given: int  # to TE
-    surplus: Tensor | None = None
+    is_padding: Tensor | None = None
     places: Tensor | None = None  # of the live rows among the padded ones
 
     @classmethod
@@ -28,14 +31,16 @@ class FittedRows(NamedTuple):
     ) -> "FittedRows":
         """Counts that stay on the device must have the alignment already."""
         unseen = on_device and counts.device == device
-        counts = counts.to(device if unseen else "cpu", torch.int64)
-        ends = counts.clamp(0, total).cumsum(0).clamp_(max=total)
-        counts = ends.diff(prepend=ends.new_zeros(1))
+        counts = counts.to(device if unseen else "cpu", torch.int64, copy=not unseen)
         if unseen:
-            given = total + -total % alignment
-            surplus = torch.arange(total, device=device) >= ends[-1]
-            return cls(counts, counts, total, given, surplus)
-        live = int(ends[-1])
+            # Clamped as well, so that TE stays within its buffers until the assertion is noticed.
+            ends = counts.clamp(0, total).cumsum(0).clamp_(max=total)
+            clamped = ends.diff(prepend=ends.new_zeros(1))
+            torch._assert_async((clamped == counts).all(), _BAD_COUNTS)
+            is_padding = torch.arange(total, device=device) >= ends[-1]
+            return cls(clamped, clamped, total, total + -total % alignment, is_padding)
+        check_counts(sizes := counts.tolist(), total)
+        live = sum(sizes)
         if alignment > 1 and not on_device:
             padding = -counts % alignment
             shifts = (padding.cumsum(0) - padding).repeat_interleave(counts)
@@ -59,9 +64,11 @@ class FittedRows(NamedTuple):
         return padded.index_copy_(0, self.places, (live * 0).add_(live))
 
     def completed(self, rows: Tensor) -> Tensor:
-        if self.surplus is not None:
+        if self.is_padding is not None:
             rows = rows[: self.total]
-            return rows.masked_fill_(self.surplus if rows.dim() == 1 else self.surplus[:, None], 0)
+            return rows.masked_fill_(
+                self.is_padding if rows.dim() == 1 else self.is_padding[:, None], 0
+            )
         if self.places is not None:
             rows = rows.index_select(0, self.places)
         if len(rows) == self.total:

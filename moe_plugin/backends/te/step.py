@@ -33,7 +33,7 @@ class Step:
     def forward(
         self, x: Tensor, probs: Tensor, counts: Tensor, for_backward: bool
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Return y, a clamped copy of the counts, and the tensors that backward must be given."""
+        """Return y, a copy of the counts, and the tensors that backward must be given."""
         rows = self._rows = self._fitted(counts, len(x))
         if not rows.given:
             return torch.zeros_like(x), rows.counts, []
@@ -46,12 +46,12 @@ class Step:
         self._output = get_gradient_edge(y) if for_backward else None
         saved = self._saved.copy()
         self._saved.clear()
-        if rows.surplus is not None:  # a recomputation must replace it, as it does TE's counts
-            saved.append(rows.surplus)
+        if rows.is_padding is not None:  # a recomputation must replace it, as it does TE's counts
+            saved.append(rows.is_padding)
         return rows.completed(y.detach()), rows.counts, saved
 
     def refit(self, counts: Tensor) -> bool:
-        """Prepare for what a forward with these clamped counts saved, if backward can take that.
+        """Prepare for what a forward with these counts saved, if backward can take that.
 
         On the host, the counts have fixed how TE splits the rows.
         """
@@ -79,8 +79,8 @@ class Step:
             wgrad_of_no_rows(*weights)
             return torch.zeros_like(dy), dy.new_zeros(len(dy)), [Remainder(), Remainder()]
         assert self._output is not None, "forward was told that no backward would follow"
-        if rows.surplus is not None:
-            rows = rows._replace(surplus=saved[-1])
+        if rows.is_padding is not None:
+            rows = rows._replace(is_padding=saved[-1])
         biases = [linear.biases if linear.trained else [] for linear in linears]
         self._saved.extend(saved)
         with (

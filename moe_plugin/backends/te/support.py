@@ -1,5 +1,7 @@
 """Loads the `te` backend if it passes the gate."""
 
+import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ import torch
 from moe_plugin import installed
 from moe_plugin.backends import Needs, UnavailableError
 from moe_plugin.backends.engine import determinism_is_asked_for
+from moe_plugin.backends.fp8 import BLOCK
+from moe_plugin.backends.gpu import self_check
 from moe_plugin.backends.interface import Problem, Projection
 from moe_plugin.backends.te import gate
 from moe_plugin.backends.te.engine import TEEngine
@@ -50,12 +54,14 @@ def load(problem: Problem, named: bool, needs: Needs) -> TEEngine:
     )
 
 
-def _is_fused(ops: Any, problem: Problem, needs: Needs, build: Build, recipe: Any) -> bool:
+def _is_fused(ops: Any, problem: Problem, needs: Needs, build: Build, recipe: object) -> bool:
     def empty(*shape: int) -> torch.Tensor:
         return torch.empty(problem.num_experts, *shape, dtype=problem.dtype, device="meta")
 
     shapes = problem.weight_shapes()
-    projections = [Projection(empty(*s), empty(s[0]) if needs.bias else None) for s in shapes]
+    projections: list[Projection] = [
+        Projection(empty(*s), empty(s[0]) if needs.bias else None) for s in shapes
+    ]
     with torch.cuda.device(problem.device if problem.device.type == "cuda" else -1):
         return Operations(ops, build, projections, (True, True)).are_fused_under(ops, recipe)
 
@@ -66,5 +72,15 @@ def describe(engine: TEEngine) -> str:
     if not engine.problem.fp8 and engine.problem.dtype == torch.float32:
         how += " in TF32"
     place = "device" if engine.counts_on_device else "host"
-    hint = _TO_FUSE if engine.problem.fp8 in ("mxfp8", "nvfp4") and not engine.fused else ""
+    recipe = engine.problem.fp8
+    hint = _TO_FUSE if recipe and recipe.name in ("mxfp8", "nvfp4") and not engine.fused else ""
     return f"TE {installed.installed_te().version} runs {how}, with the counts on the {place}{hint}"
+
+
+def self_check_failure(engine: TEEngine, needs: Needs) -> str | None:
+    """Try a small engine with the real number of experts, and widths of the real alignment."""
+    real = engine.problem
+    hidden, width = (BLOCK + size % BLOCK for size in (real.hidden_size, real.ffn_hidden_size))
+    small = real._replace(hidden_size=hidden, ffn_hidden_size=math.lcm(width, real.interleave or 1))
+    engine = dataclasses.replace(engine, problem=small)
+    return self_check.failure_here(engine, engine.count_alignment, needs.bias, needs.delay_wgrad)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.fp8 import BLOCK, Blocks, blocks_in
+from moe_plugin.backends.fp8 import BLOCK, QuantisedTensor, blocks_in
 
 _LARGEST_SCALE_EXPONENT = 127
 
@@ -17,7 +17,7 @@ def tile_offsets(sizes: Sequence[int]) -> list[int]:
 
 
 def cut_into_blocks(rows: Tensor, sizes: Sequence[int], halves: int) -> Tensor:
-    """Groups of rows in the shape of `Blocks.data`, in fp32. Surplus rows are left out."""
+    """Groups of rows in the shape of `QuantisedTensor.data`, in fp32. Surplus rows are left out."""
     width, offsets = rows.shape[1] // halves, tile_offsets(sizes)
     padded = rows.new_zeros(offsets[-1] * BLOCK, halves, blocks_in(width) * BLOCK).float()
     for group, tile in zip(rows[: sum(sizes)].split(list(sizes)), offsets, strict=False):
@@ -35,7 +35,7 @@ def joined(blocks: Tensor, sizes: Sequence[int], num_rows: int, width: int) -> T
     return F.pad(torch.cat(groups).flatten(1), (0, 0, 0, num_rows - sum(sizes)))
 
 
-def quantised(blocks: Tensor, dtype: torch.dtype, square: bool = False) -> Blocks:
+def quantised(blocks: Tensor, dtype: torch.dtype, square: bool = False) -> QuantisedTensor:
     """With a scale for each row of a block or, if `square`, for the whole block."""
     limit = torch.finfo(dtype).max
     amax = blocks.abs().amax((-2, -1) if square else -1, keepdim=True)
@@ -45,8 +45,10 @@ def quantised(blocks: Tensor, dtype: torch.dtype, square: bool = False) -> Block
     scale = ((exponent + 127) << 23).view(torch.float32)
     # Saturation would hide an Inf, so adding 0 * Inf makes it a NaN.
     scaled = (blocks * scale).clamp_(-limit, limit).add_(blocks * 0)
-    return Blocks(scaled.to(dtype, memory_format=torch.contiguous_format), 1 / scale[..., 0])
+    return QuantisedTensor(
+        scaled.to(dtype, memory_format=torch.contiguous_format), 1 / scale[..., 0]
+    )
 
 
-def dequantised(blocks: Blocks) -> Tensor:
+def dequantised(blocks: QuantisedTensor) -> Tensor:
     return blocks.data.float().mul_(blocks.scales[..., None])

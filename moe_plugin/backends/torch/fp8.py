@@ -3,13 +3,23 @@
 It computes what FP8 tensor cores would, and is slower than the unquantised backend.
 """
 
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.fp8 import Blocks, GroupedTensor, format_of
-from moe_plugin.backends.interface import Destination, Problem, Projection
+from moe_plugin.backends.engine import sorted_copy
+from moe_plugin.backends.fp8 import QuantisedTensor
+from moe_plugin.backends.interface import (
+    Destination,
+    ExpertTensors,
+    Problem,
+    Projection,
+    WeightUse,
+    stacked,
+)
+from moe_plugin.backends.preparation import for_kernels
+from moe_plugin.backends.rows import Gathered, GroupedTensor
 from moe_plugin.backends.torch.blocks import (
     cut_into_blocks,
     dequantised,
@@ -23,25 +33,30 @@ from moe_plugin.backends.torch.mover import TorchMover
 
 class TorchFp8Kernels(TorchMover):
     counts_on_device = False
+    tiles = None
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        assert problem.fp8 is not None
+        self.problem, self.recipe = problem, problem.fp8
         self.halves = problem.activation.halves
         self.plain = TorchKernels(problem)
+
+    def resized(self, problem: Problem, num_sms: int) -> Self:
+        return type(self)(problem)
 
     def group(self, counts: Tensor, num_rows: int) -> HostGroups:
         return self.plain.group(counts, num_rows)
 
-    def operand(
+    def prepare_rows(
         self,
         groups: HostGroups,
-        rows: Tensor,
+        rows: Tensor | Gathered,
         gradient: bool,
         wgrad: bool,
         rowwise: bool = True,
         halves: int = 1,
     ) -> GroupedTensor:
-        dtype = format_of(self.problem.fp8, gradient)
+        rows, dtype = sorted_copy(self, rows), self.recipe.dtype_of(gradient)
         blocks = cut_into_blocks(rows, groups.sizes, halves)
         return GroupedTensor(
             torch.tensor(tile_offsets(groups.sizes), dtype=torch.int32, device=rows.device),
@@ -50,47 +65,55 @@ class TorchFp8Kernels(TorchMover):
             rows,
         )
 
-    def quantised_weights(self, projection: Projection, halves: int, *_: object) -> Blocks:
+    def prepare_weight(
+        self, weight: ExpertTensors, use: WeightUse, into: QuantisedTensor | None = None
+    ) -> QuantisedTensor:
         """Square blocks serve both orientations."""
-        weights = projection.weight
-        stacked = weights if isinstance(weights, Tensor) else torch.stack(weights)
-        blocks = cut_into_blocks(
-            stacked.flatten(0, 1), self._half_sizes(len(weights[0]), halves), 1
-        )
+        rows = stacked(for_kernels(weight, self.problem, use)).flatten(0, 1)
+        blocks = cut_into_blocks(rows, self._row_groups(use.is_fc1), 1)
         return quantised(blocks, torch.float8_e4m3fn, square=True)
 
     def fc1_forward(
-        self, groups: HostGroups, x: GroupedTensor, probs: Tensor, fc1: Projection
+        self, groups: HostGroups, x: GroupedTensor, probs: Tensor, fc1: Projection[QuantisedTensor]
     ) -> tuple[Tensor, GroupedTensor]:
         rows = _rows(groups, x, self.problem.hidden_size)
-        h = self.plain.preactivation(groups, rows, self._rounded(fc1, 1))
+        h = self.plain.preactivation(groups, rows, self._dequantised(fc1, is_fc1=True))
         h = h.to(self.problem.dtype)
         a = self.plain.weighted_activation(h.float(), probs)
-        return h, self.operand(groups, a, gradient=False, wgrad=False)
+        return h, self.prepare_rows(groups, a, gradient=False, wgrad=False)
 
     def fc2_forward(
-        self, groups: HostGroups, a: GroupedTensor, probs: Tensor, fc2: Projection
+        self, groups: HostGroups, a: GroupedTensor, probs: Tensor, fc2: Projection[QuantisedTensor]
     ) -> Tensor:
         rows = _rows(groups, a, self.problem.ffn_hidden_size)
-        return self.plain.fc2_forward(groups, rows, probs, self._rounded(fc2, 2))
+        return self.plain.fc2_forward(groups, rows, probs, self._dequantised(fc2, is_fc1=False))
 
     def fc2_dgrad(
-        self, groups: HostGroups, dy: GroupedTensor, h: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: HostGroups,
+        dy: GroupedTensor,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection[QuantisedTensor],
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         rows, unbiased = _rows(groups, dy, self.problem.hidden_size), fc2._replace(bias=None)
-        dh, a, dp = self.plain.fc2_dgrad(groups, rows, h, probs.float(), self._rounded(unbiased, 2))
+        dh, a, dp = self.plain.fc2_dgrad(
+            groups, rows, h, probs.float(), self._dequantised(unbiased, is_fc1=False)
+        )
         if fc2.bias is not None:
-            assert dy.original is not None
+            assert isinstance(dy.original, Tensor)
             self.plain.add_bias_term(groups, dp, dy.original, fc2.bias)
         return (
-            self.operand(groups, dh, gradient=True, wgrad=True, halves=self.halves),
-            self.operand(groups, a, gradient=False, wgrad=True),
+            self.prepare_rows(groups, dh, gradient=True, wgrad=True, halves=self.halves),
+            self.prepare_rows(groups, a, gradient=False, wgrad=True),
             dp.to(probs.dtype),
         )
 
-    def fc1_dgrad(self, groups: HostGroups, dh: GroupedTensor, fc1: Projection) -> Tensor:
+    def fc1_dgrad(
+        self, groups: HostGroups, dh: GroupedTensor, fc1: Projection[QuantisedTensor]
+    ) -> Tensor:
         rows = _rows(groups, dh, self.halves * self.problem.ffn_hidden_size)
-        return self.plain.fc1_dgrad(groups, rows, self._rounded(fc1, 1))
+        return self.plain.fc1_dgrad(groups, rows, self._dequantised(fc1, is_fc1=True))
 
     def wgrad(
         self,
@@ -107,21 +130,20 @@ class TorchFp8Kernels(TorchMover):
             self.plain.wgrad(groups, *operands, None, weight, None)
         if bias is not None:
             original = grad_output.original
-            assert original is not None
+            assert isinstance(original, Tensor)
             self.plain.wgrad(groups, original, original, bias_scale, None, bias)
 
-    def _rounded(self, projection: Projection, number: int) -> Projection:
-        """fc1 or fc2, with the values that its weight has in FP8."""
-        (out, in_), halves = self.problem.weight_shapes()[number - 1], (self.halves, 1)[number - 1]
-        blocks: Any = projection.weight
-        if not isinstance(blocks, Blocks):
-            blocks = self.quantised_weights(projection, halves)
-        sizes = self._half_sizes(out, halves)
-        rows = joined(dequantised(blocks), sizes, sum(sizes), in_)
-        return projection._replace(weight=rows.view(-1, out, in_))
+    def _dequantised(self, projection: Projection[QuantisedTensor], is_fc1: bool) -> Projection:
+        out, in_ = self.problem.weight_shapes()[not is_fc1]
+        sizes = self._row_groups(is_fc1)
+        rows = joined(dequantised(projection.weight), sizes, sum(sizes), in_)
+        return Projection(rows.view(-1, out, in_), projection.bias)
 
-    def _half_sizes(self, out: int, halves: int) -> list[int]:
-        return [out // halves] * (self.problem.num_experts * halves)
+    def _row_groups(self, is_fc1: bool) -> list[int]:
+        """Each expert's gate, up or down projection starts a new block."""
+        if is_fc1:
+            return [self.problem.ffn_hidden_size] * (self.problem.num_experts * self.halves)
+        return [self.problem.hidden_size] * self.problem.num_experts
 
 
 def _rows(groups: HostGroups, tensor: GroupedTensor, width: int) -> Tensor:

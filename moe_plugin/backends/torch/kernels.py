@@ -5,21 +5,17 @@ It slices rows on the host, so counts that live on a GPU cost one synchronisatio
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from moe_plugin.backends.interface import (
-    QUICK_GELU_SLOPE,
-    Activation,
-    Destination,
-    ExpertTensors,
-    Problem,
-    Projection,
-    Unquantised,
-)
+from moe_plugin.backends.engine import check_counts
+from moe_plugin.backends.interface import Destination, ExpertTensors, Problem, Projection
+from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.torch import onednn
+from moe_plugin.backends.torch.activations import activate, activate_with_grad
 from moe_plugin.backends.torch.mover import TorchMover
 
 _BLOCK_ELEMENTS = 2**16  # for each thread: a block and its temporaries stay in the cache
@@ -42,16 +38,21 @@ class HostGroups:
 
 class TorchKernels(Unquantised, TorchMover):
     counts_on_device = False
+    tiles = None
 
     def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         self.activation = problem.activation
         self.dtype = problem.dtype
         self.sum_dtype = torch.promote_types(problem.dtype, torch.float32)
 
+    def resized(self, problem: Problem, num_sms: int) -> Self:
+        return type(self)(problem)
+
     def group(self, counts: Tensor, num_rows: int) -> HostGroups:
-        ends = counts.cpu().long().clamp(0, num_rows).cumsum(0).clamp(max=num_rows)
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        return HostGroups(counts, counts.tolist(), num_rows)
+        counts = counts.to("cpu", torch.int64, copy=True)
+        check_counts(sizes := counts.tolist(), num_rows)
+        return HostGroups(counts, sizes, num_rows)
 
     def fc1_forward(
         self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Projection
@@ -88,7 +89,7 @@ class TorchKernels(Unquantised, TorchMover):
         dh, dp = torch.empty_like(h), g.new_empty(len(g))
         a = g if g.dtype == self.dtype else h.new_empty(g.shape)  # each block of g is used up first
         for g_i, h_i, p_i, dh_i, a_i, dp_i in _blocks(g, h, self._column(probs), dh, a, dp):
-            activated = _activate_with_grad(h_i.to(g.dtype), g_i * p_i, self.activation, dh_i)
+            activated = activate_with_grad(h_i.to(g.dtype), g_i * p_i, self.activation, dh_i)
             torch.sum(g_i.mul_(activated), dim=1, out=dp_i)
             torch.mul(activated, p_i, out=a_i)
         if fc2.bias is not None:
@@ -149,15 +150,19 @@ class TorchKernels(Unquantised, TorchMover):
         return out
 
     def _matmul(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
-        """`out (+)= left @ right`, rounded only on the way into `out`."""
+        """`out (+)= left @ right`, rounded only on the way into `out`.
+
+        Autocast and FLOP counters both ignore products in place. The layer reports its own FLOPs.
+        """
         if left.dtype == out.dtype == self.sum_dtype:
             out.addmm_(left, right, beta=int(accumulate))
             return
-        product = out.new_empty(out.shape, dtype=self.sum_dtype)  # `out=` is exempt from autocast
+        product = out.new_empty(out.shape, dtype=self.sum_dtype)
         if left.is_cuda and left.dtype != self.sum_dtype and left.numel():
-            torch.mm(left, right, out_dtype=self.sum_dtype, out=product)  # on tensor cores
+            with _disable_current_modes():  # Only this form uses tensor cores.
+                torch.mm(left, right, out_dtype=self.sum_dtype, out=product)
         else:
-            torch.mm(left.to(self.sum_dtype), right.to(self.sum_dtype), out=product)
+            product.addmm_(left.to(self.sum_dtype), right.to(self.sum_dtype), beta=0)
         out.copy_(product.add_(out) if accumulate else product)
 
 
@@ -167,60 +172,3 @@ def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return iter([tensors])
     rows = max(_BLOCK_ELEMENTS * torch.get_num_threads() // tensors[0].shape[1], 1)
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
-
-
-def _pointwise(z: Tensor, function: str) -> Tensor:
-    match function:
-        case "silu":
-            return F.silu(z)
-        case "gelu":
-            return F.gelu(z)
-        case "quick_gelu":
-            return (z * QUICK_GELU_SLOPE).sigmoid_().mul_(z)
-        case "squared_relu":
-            return z.relu().square_()
-    raise NotImplementedError(function)
-
-
-def _pointwise_grad(z: Tensor, grad: Tensor, function: str) -> Tensor:
-    match function:
-        case "silu":
-            return torch.ops.aten.silu_backward(grad, z)
-        case "gelu":
-            return torch.ops.aten.gelu_backward(grad, z)
-        case "quick_gelu":  # silu(slope * z) / slope
-            return torch.ops.aten.silu_backward(grad, z * QUICK_GELU_SLOPE)
-        case "squared_relu":
-            return z.relu().mul_(2).mul_(grad)
-    raise NotImplementedError(function)
-
-
-def _gate_and_linear(h: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    gate, linear = h.chunk(2, dim=1)
-    if (limit := activation.clamp) is not None:
-        gate, linear = gate.clamp(max=limit), linear.clamp(-limit, limit)
-    return gate, linear + activation.linear_offset if activation.linear_offset else linear
-
-
-def activate(h: Tensor, activation: Activation) -> Tensor:
-    if not activation.gated:
-        return _pointwise(h, activation.function)
-    gate, linear = _gate_and_linear(h, activation)
-    return _pointwise(gate, activation.function).mul_(linear)
-
-
-def _activate_with_grad(h: Tensor, grad: Tensor, activation: Activation, dh: Tensor) -> Tensor:
-    """Return act(h), and write the gradient of h to `dh`, given `grad`, the gradient of act(h)."""
-    if not activation.gated:
-        dh.copy_(_pointwise_grad(h, grad, activation.function))
-        return _pointwise(h, activation.function)
-    gate, linear = _gate_and_linear(h, activation)
-    gated = _pointwise(gate, activation.function)
-    d_gate, d_up = dh.chunk(2, dim=1)
-    torch.mul(_pointwise_grad(gate, grad, activation.function), linear, out=d_gate)
-    torch.mul(grad, gated, out=d_up)
-    if (limit := activation.clamp) is not None:
-        raw_gate, raw_up = h.chunk(2, dim=1)
-        d_gate.masked_fill_(raw_gate > limit, 0)
-        d_up.masked_fill_(raw_up.abs() > limit, 0)
-    return gated.mul_(linear)

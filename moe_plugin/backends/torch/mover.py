@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.interface import RowMap
+from moe_plugin.backends.rows import RowMap
 
 
 class TorchMover:

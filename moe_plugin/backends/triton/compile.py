@@ -14,11 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_plugin.backends.engine import Wanted
+from moe_plugin.backends import step
+from moe_plugin.backends.engine import Destinations, ProjectionDestinations, Request
 from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
-from moe_plugin.backends.interface import Destination, Kernels, Problem, Projection, Weights
-from moe_plugin.backends.routing import Routed
+from moe_plugin.backends.interface import AnyKernels, Destination, Problem, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Kernel
 from moe_plugin.backends.triton.support import kernels_for
@@ -51,7 +52,7 @@ class _Compiling(Dispatch):
         self.compiled.append((kernel.name, kernel.compiled_for(kernel.operands(args))))
 
 
-def compiling_kernels(problem: Problem, arch: str, compiled: list[tuple[str, Any]]) -> Kernels:
+def compiling_kernels(problem: Problem, arch: str, compiled: list[tuple[str, Any]]) -> AnyKernels:
     """They compile in place of launching. Takes over the process's Triton driver."""
     triton.runtime.driver.set_active(_AbsentDriver(arch))
     return kernels_for(problem)(problem, tiles_for(arch, problem), 1, _Compiling(compiled))
@@ -77,13 +78,16 @@ def compile_step(
 
     x, probs = empty(rows, problem.hidden_size), empty(rows, dtype=torch.float32)
     weights = Weights(*(projection(*shape) for shape in problem.weight_shapes()))
-    engine: Any = SixGemms("triton", problem, compiling_kernels(problem, arch, compiled))
-    counts = empty(experts, dtype=torch.int64)
+    engine, request = (
+        SixGemms("triton", compiling_kernels(problem, arch, compiled)),
+        Request(weights),
+    )
+    batch = Batch(x, probs, empty(experts, dtype=torch.int64))
     if top_k:
-        engine, x, probs = Routed(engine), x[: rows // top_k], probs.view(-1, top_k)
-        counts = probs.long()
-    y, saved, memo = engine.forward(x, probs, counts, weights, Wanted())
-    engine.backward(memo, y, saved, [[*map(main_grad, each)] for each in weights])
+        probs = probs.view(-1, top_k)
+        batch = Batch(x[: rows // top_k], probs, Routing(probs.long()))
+    into = Destinations(*(ProjectionDestinations(*map(main_grad, each)) for each in weights))
+    step.backward(engine, request, *step.forward(engine, request, batch), into)
     return [_report(name, arch, kernel) for name, kernel in compiled]
 
 

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Gathered, Projection, Unquantised
+from moe_plugin.backends.interface import Destination, Projection
+from moe_plugin.backends.preparation import Unquantised
+from moe_plugin.backends.rows import Gathered
 from moe_plugin.backends.triton.bindings import PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located

@@ -1,13 +1,13 @@
 """The kernel interface in blockwise FP8: 14 launches a step, or 10 with cached weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.fp8 import BLOCK, Blocks, GroupedTensor, blocks_in, format_of
+from moe_plugin.backends.fp8 import BLOCK, QuantisedTensor, blocks_in
 from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Gathered, Projection
+from moe_plugin.backends.interface import Destination, ExpertTensors, Projection, WeightUse
+from moe_plugin.backends.preparation import for_kernels
+from moe_plugin.backends.rows import Gathered, GroupedTensor
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.bindings import Fp8Bindings
 from moe_plugin.backends.triton.kernel import pointers
@@ -17,8 +17,13 @@ from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
 class TritonFp8Kernels(Launcher[Fp8Bindings]):
     bind = Fp8Bindings
 
-    def operand(
-        self, groups: DeviceGroups, rows: Any, gradient: bool, wgrad: bool, rowwise: bool = True
+    def prepare_rows(
+        self,
+        groups: DeviceGroups,
+        rows: Tensor | Gathered,
+        gradient: bool,
+        wgrad: bool,
+        rowwise: bool = True,
     ) -> GroupedTensor:
         (matrix, source), width = located(rows), rows.shape[1]
         by_row = self._empty(groups, width, gradient) if rowwise else None
@@ -29,14 +34,14 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
                 groups.max_row_tiles * blocks_in(width),
                 (groups.row_tiles, matrix, source, *_operands(by_row), *_operands(by_column)),
             )
-        original = matrix if source is None else Gathered(matrix, rows.row_map)
+        original = matrix if isinstance(rows, Tensor) else Gathered(matrix, rows.row_map)
         return _grouped(groups, by_row, by_column, original)
 
-    def quantised_weights(
-        self, projection: Projection, halves: int, transpose: bool, into: Blocks | None = None
-    ) -> Blocks:
-        if isinstance(projection.weight, Blocks):  # from a cache
-            return projection.weight
+    def prepare_weight(
+        self, weight: ExpertTensors, use: WeightUse, into: QuantisedTensor | None = None
+    ) -> QuantisedTensor:
+        halves, transpose = self.bound.halves if use.is_fc1 else 1, use.is_dgrad
+        projection: Projection = Projection(for_kernels(weight, self.problem, use), None)
         slots, experts = weight_slots(projection), self.problem.num_experts
         out, in_ = slots.base.shape[-2] // halves, slots.base.shape[-1]
         grid = (experts * halves * blocks_in(out), 1, blocks_in(in_))
@@ -49,7 +54,11 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         return blocks
 
     def fc1_forward(
-        self, groups: DeviceGroups, x: GroupedTensor, probs: Tensor, fc1: Projection
+        self,
+        groups: DeviceGroups,
+        x: GroupedTensor,
+        probs: Tensor,
+        fc1: Projection[QuantisedTensor],
     ) -> tuple[Tensor, GroupedTensor]:
         width, halves = self.bound.width, self.bound.halves
         h = probs.new_empty(groups.num_rows, halves * width, dtype=self.problem.dtype)
@@ -58,22 +67,33 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
             self._launch_gemm(
                 self.bound.fc1_forward,
                 *(groups.row_tiles, *_operands(x.rowwise)),
-                *_operands(self.quantised_weights(fc1, halves, transpose=False)),
+                *_operands(fc1.weight),
                 *(aligned(probs), *pointers(bias_slots(fc1))),
                 *(h, h[:, width:] if halves == 2 else None, *_operands(a)),
             )
         return h, _grouped(groups, a, None, None)
 
     def fc2_forward(
-        self, groups: DeviceGroups, a: GroupedTensor, probs: Tensor, fc2: Projection
+        self,
+        groups: DeviceGroups,
+        a: GroupedTensor,
+        probs: Tensor,
+        fc2: Projection[QuantisedTensor],
     ) -> Tensor:
         return self._linear(groups, a, aligned(probs), fc2, forward=True)
 
-    def fc1_dgrad(self, groups: DeviceGroups, dh: GroupedTensor, fc1: Projection) -> Tensor:
+    def fc1_dgrad(
+        self, groups: DeviceGroups, dh: GroupedTensor, fc1: Projection[QuantisedTensor]
+    ) -> Tensor:
         return self._linear(groups, dh, None, Projection(fc1.weight, None), forward=False)
 
     def fc2_dgrad(
-        self, groups: DeviceGroups, dy: GroupedTensor, h: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: DeviceGroups,
+        dy: GroupedTensor,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection[QuantisedTensor],
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         width, halves, tile = self.bound.width, self.bound.halves, self.tiles.fc2_dgrad
         dh = _grouped(
@@ -89,7 +109,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
             self._launch_gemm(
                 self.bound.fc2_dgrad,
                 *(groups.row_tiles, *_operands(dy.rowwise)),
-                *_operands(self.quantised_weights(fc2, 1, transpose=True)),
+                *_operands(fc2.weight),
                 *(aligned(probs), aligned(h)),
                 *(*_operands(dh.rowwise), *_operands(dh.columnwise), dh.original),
                 *_operands(a.columnwise, BLOCK // tile.slices),
@@ -117,7 +137,8 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
             bias is not None and bias.accumulate,
         )
         scale = None if bias_scale is None else aligned(bias_scale)
-        original = (None, None) if bias is None else located(grad_output.original)
+        unquantised = None if bias is None else grad_output.original
+        original = (None, None) if unquantised is None else located(unquantised)
         with Writable(weight, bias) as (dw, db):
             self._launch_gemm(
                 gemm,
@@ -130,34 +151,38 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         groups: DeviceGroups,
         rows: GroupedTensor,
         probs: Tensor | None,
-        projection: Projection,
+        projection: Projection[QuantisedTensor],
         forward: bool,
     ) -> Tensor:
         out = groups.offsets.new_empty(groups.num_rows, self.bound.hidden, dtype=self.problem.dtype)
         if groups.num_rows:
-            halves = 1 if forward else self.bound.halves
             self._launch_gemm(
                 self.bound.fc2_forward if forward else self.bound.fc1_dgrad,
                 *(groups.row_tiles, groups.offsets, *_operands(rows.rowwise)),
-                *_operands(self.quantised_weights(projection, halves, transpose=not forward)),
+                *_operands(projection.weight),
                 *(probs, *pointers(bias_slots(projection))),
                 *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out
 
-    def _empty(self, groups: DeviceGroups, width: int, gradient: bool, halves: int = 1) -> Blocks:
+    def _empty(
+        self, groups: DeviceGroups, width: int, gradient: bool, halves: int = 1
+    ) -> QuantisedTensor:
         grid = (groups.max_row_tiles, halves, blocks_in(width))
-        return self._allocate(grid, format_of(self.problem.fp8, gradient), scales=BLOCK)
+        assert self.problem.fp8 is not None
+        return self._allocate(grid, self.problem.fp8.dtype_of(gradient), scales=BLOCK)
 
-    def _allocate(self, grid: tuple[int, int, int], dtype: torch.dtype, scales: int) -> Blocks:
-        return Blocks(
+    def _allocate(
+        self, grid: tuple[int, int, int], dtype: torch.dtype, scales: int
+    ) -> QuantisedTensor:
+        return QuantisedTensor(
             torch.empty(*grid, BLOCK, BLOCK, dtype=dtype, device=self.problem.device),
             torch.empty(*grid, scales, dtype=torch.float32, device=self.problem.device),
         )
 
 
 def _operands(
-    blocks: Blocks | None, lines: int = BLOCK
+    blocks: QuantisedTensor | None, lines: int = BLOCK
 ) -> tuple[descriptors.Descriptor | None, Tensor | None]:
     """The descriptor and the scales of FP8 blocks, which move that many lines at a time."""
     if blocks is None:
@@ -168,7 +193,10 @@ def _operands(
 
 
 def _grouped(
-    groups: DeviceGroups, rowwise: Blocks | None, columnwise: Blocks | None, original: Any
+    groups: DeviceGroups,
+    rowwise: QuantisedTensor | None,
+    columnwise: QuantisedTensor | None,
+    original: Tensor | Gathered | None,
 ) -> GroupedTensor:
     assert groups.tile_offsets is not None
     return GroupedTensor(groups.tile_offsets, rowwise, columnwise, original)

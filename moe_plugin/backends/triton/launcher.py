@@ -1,16 +1,16 @@
 """What the 16-bit and the FP8 kernels share on the host: the plan, dp, and the launch itself."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import device_counts, fuses_gather
 from moe_plugin.backends.gpu.slots import aligned, bias_slots
-from moe_plugin.backends.interface import Gathered, Problem, Projection, RowMap, tokens_and_source
+from moe_plugin.backends.interface import Problem, Projection
+from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -47,16 +47,15 @@ class Launcher(Generic[B]):
         self.num_sms = num_sms
         self.dispatch = dispatch
         self.fuses_gather = bool(problem.fp8) or fuses_gather()  # FP8 passes over its rows anyway
+        self.bound = self.bind(problem, tiles)
 
-    @functools.cached_property
-    def bound(self) -> B:
-        """Not before the first launch: the self-check shrinks the problem."""
-        return self.bind(self.problem, self.tiles)
+    def resized(self, problem: Problem, num_sms: int) -> Self:
+        return type(self)(problem, self.tiles, num_sms, self.dispatch)
 
     def group(self, counts: Tensor, num_rows: int) -> DeviceGroups:
         experts = self.problem.num_experts
         raw_counts = device_counts(counts, num_rows, self.problem.device)
-        # Every expert, and the surplus, can end in one partial tile.
+        # Every expert, and the padding, can end in one partial tile.
         max_row_tiles = num_rows // self.tiles.linear.m + experts + 1
         counts = raw_counts.new_empty(experts)
         offsets = raw_counts.new_empty(experts + 1, dtype=torch.int32)
@@ -86,7 +85,7 @@ class Launcher(Generic[B]):
         groups: DeviceGroups,
         partials: Tensor,
         dy: Tensor | Gathered | None,
-        fc2: Projection,
+        fc2: Projection[Any],
         dp: Tensor,
     ) -> None:
         rows, biases = (None, None) if dy is None else located(dy), pointers(bias_slots(fc2))

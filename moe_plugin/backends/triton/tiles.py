@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.gpu.tuning import tuned
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.interface import Problem
 
 
 @dataclass(frozen=True)

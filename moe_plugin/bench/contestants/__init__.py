@@ -8,6 +8,7 @@ import torch
 
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, engine_for, load_backend
 from moe_plugin.backends.engine import Engine
+from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.interface import Problem
 from moe_plugin.bench.contestants import deepgemm, optional, peers, rivals, stock
 from moe_plugin.bench.contestants.ceilings import CEILINGS
@@ -46,7 +47,7 @@ def build_experts(name: str, work: Workload) -> Experts:
     if name in stock.STOCK:
         return stock.stock_experts(name, work)
     engine = _undirected(work) if name == _UNDIRECTED else engine_of(name, work)
-    options = {"fp8": engine.problem.fp8, "layout": work.layout}
+    options = {"fp8": work.fp8 if engine.problem.fp8 else None, "layout": work.layout}
     layer = build_layer(work.shape, engine.name, work.dtype, torch.device("meta"), **options)
     for parameter_name, _ in [*layer.named_parameters()]:
         stacked, index = stock.stacked_place(parameter_name)
@@ -56,13 +57,15 @@ def build_experts(name: str, work: Workload) -> Experts:
         setattr(layer.get_submodule(linear), kind, parameter)
     layer.cache_fp8_weights()
     if name == _UNDIRECTED:
-        vars(layer)["_engine_for"] = lambda _: engine
+        layer._graphs = engine
     return Experts(lambda x, counts, probs: layer(x, counts_for(engine, counts), probs))
 
 
 def engine_of(name: str, work: Workload) -> Engine:
     """What one of our contestants runs."""
-    problem = work.problem._replace(fp8=work.fp8 if name.endswith(FP8_SUFFIX) else None)
+    problem = work.problem._replace(
+        fp8=Recipe.named(work.fp8 if name.endswith(FP8_SUFFIX) else None)
+    )
     return engine_for(name.removesuffix(FP8_SUFFIX), problem, Needs(work.shape.bias))
 
 
@@ -77,7 +80,7 @@ def _undirected(work: Workload) -> Engine:
 
 def in_fp8(backends: Sequence[str], work: Workload) -> list[str]:
     """Those of the backends that have the recipe. If none has, `auto` stands in."""
-    able = runnable_backends(work.problem._replace(fp8=work.fp8), work.shape.bias)
+    able = runnable_backends(work.problem._replace(fp8=Recipe.named(work.fp8)), work.shape.bias)
     if work.device.type == "cuda" and len(backends) > 1:
         able = [name for name in able if name != "torch"]  # which only imitates FP8, and slowly
     return [name + FP8_SUFFIX for name in [name for name in backends if name in able] or ["auto"]]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.interface import Activation
+from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.contestants.peers import activate
 from moe_plugin.bench.timing import Mark
 from moe_plugin.bench.workload import Workload

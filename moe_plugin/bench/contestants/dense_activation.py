@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_plugin.backends.interface import Activation
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.triton.kernels.activations import gated, pointwise
 
 _ROWS, _COLUMNS = 8, 256

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.interface import QUICK_GELU_SLOPE, Activation
+from moe_plugin.backends.activation import QUICK_GELU_SLOPE, Activation
 from moe_plugin.bench.workload import Counts, Workload
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {

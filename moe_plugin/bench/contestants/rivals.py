@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import Activation
+from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.contestants import optional, stock
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError

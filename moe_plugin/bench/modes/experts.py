@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import deepgemm
@@ -112,7 +111,7 @@ class _Entry:
         experts = self.built[self.name]
         steps: dict[str, Step] = {"step": functools.partial(autograd_step, experts, work, counts)}
         if self.result.ours:
-            if isinstance(engine := contestants.engine_of(self.name, work), SixGemms):
+            if (engine := contestants.engine_of(self.name, work)).kernels is not None:
                 placed = contestants.counts_for(engine, counts)
                 (cache := WeightCache()).start()
                 steps["kernels"] = functools.partial(

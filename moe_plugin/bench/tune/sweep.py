@@ -44,10 +44,10 @@ def load(backend: str, problem: Problem, tiles: Any = None) -> tuple[Any, Trial]
     os.environ[_SELF_CHECK] = self_check if tiles is None else "0"
     try:
         with trial(tiles) as loaded:
-            engine = select_backend.__wrapped__(backend, problem)
+            engine = select_backend(backend, problem)
     finally:
         os.environ[_SELF_CHECK] = self_check
-    return getattr(engine, "kernels", None), loaded
+    return engine.kernels, loaded
 
 
 def sweep(backend: str, task: Task, deadline: float) -> tuple[TileSettings, list[str]]:

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from moe_plugin.backends import select_backend
-from moe_plugin.backends.interface import Activation, Problem, Projection
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
+from moe_plugin.backends.interface import Problem, Projection, WeightUse
+from moe_plugin.backends.rows import buffers_of, for_wgrad
 from tests.support import fp8_oracle, te_source
 from tests.support.cases import DEVICE
 from tests.support.fp8_oracle import E4M3, E5M2
@@ -29,7 +32,9 @@ def hard_rows(num_rows, dtype):
 
 
 def kernels_for(backend, dtype, recipe="blockwise"):
-    problem = Problem(len(COUNTS), WIDTH, WIDTH, Activation.named("swiglu"), dtype, DEVICE, recipe)
+    problem = Problem(
+        len(COUNTS), WIDTH, WIDTH, Activation.named("swiglu"), dtype, DEVICE, Recipe.named(recipe)
+    )
     engine = select_backend(backend, problem)
     assert engine.name == backend
     return engine.kernels
@@ -54,7 +59,7 @@ def test_rows_in_both_orientations(backend, dtype, gradient, fmt):
     rows[20, 3], rows[sum(COUNTS) :] = 60000, torch.nan
     kernels = kernels_for(backend, dtype, "blockwise_hybrid")
     groups = kernels.group(torch.tensor(COUNTS), len(rows))
-    grouped = kernels.operand(groups, rows.to(DEVICE), gradient, wgrad=True)
+    grouped = kernels.prepare_rows(groups, rows.to(DEVICE), gradient, wgrad=True, rowwise=True)
 
     assert grouped.offsets.tolist() == [0, 1, 2, 2, 4]
     experts = rows[: sum(COUNTS)].split(COUNTS)
@@ -67,7 +72,7 @@ def test_rows_in_both_orientations(backend, dtype, gradient, fmt):
 
 @pytest.mark.parametrize(
     ("backend", "transpose"),
-    [("torch", {}), ("triton_sm_90", {"transpose": False}), ("triton_sm_90", {"transpose": True})],
+    [("torch", False), ("triton_sm_90", False), ("triton_sm_90", True)],
     indirect=["backend"],
     ids=["torch", "triton-forward", "triton-dgrad"],
 )
@@ -75,9 +80,8 @@ def test_weights(backend, transpose):
     sizes = 2.0 ** torch.arange(-40, 40, 10).view(4, 2, 1, 1)
     weights = (torch.randn(4, 2, WIDTH, WIDTH) * sizes).bfloat16()
     weights[1, 0, :128, :128], weights[2, 1, 130, 0] = 0, torch.inf
-    fc1 = Projection(tuple(weights.flatten(1, 2).to(DEVICE)), None)
-    blocks = kernels_for(backend, torch.bfloat16).quantised_weights(fc1, 2, **transpose)
-    transpose = transpose.get("transpose")
+    fc1, use = tuple(weights.flatten(1, 2).to(DEVICE)), WeightUse((True, transpose))
+    blocks = kernels_for(backend, torch.bfloat16).prepare_weight(fc1, use)
     for e, half, r, c in itertools.product(range(4), *[range(2)] * 3):
         block = weights[e, half, 128 * r :, 128 * c :][:128, :128]
         index = (2 * e + c, half, r) if transpose else (4 * e + 2 * half + r, 0, c)
@@ -93,25 +97,30 @@ def test_epilogues_quantise_as_a_separate_pass_would(backend):
         return torch.randn(shape).to(DEVICE, torch.bfloat16)
 
     groups = kernels.group(torch.tensor(COUNTS), rows)
-    dy = kernels.operand(groups, random(rows, WIDTH), gradient=True, wgrad=True)
-    fc2 = Projection(random(4, WIDTH, WIDTH), random(4, WIDTH))
+    dy = kernels.prepare_rows(groups, random(rows, WIDTH), gradient=True, wgrad=True, rowwise=True)
+    weight = kernels.prepare_weight(random(4, WIDTH, WIDTH), WeightUse.FC2_DGRAD)
+    fc2 = Projection(weight, random(4, WIDTH))
     dh, _, _ = kernels.fc2_dgrad(groups, dy, random(rows, 2 * WIDTH), random(rows).abs(), fc2)
     for half, original in enumerate(dh.original.chunk(2, dim=1)):
-        separate = kernels.operand(groups, original.contiguous(), gradient=True, wgrad=True)
-        for fused, wanted in zip(dh.buffers()[1:5], separate.buffers()[1:5], strict=True):
+        separate = kernels.prepare_rows(
+            groups, original.contiguous(), gradient=True, wgrad=True, rowwise=True
+        )
+        for fused, wanted in zip(buffers_of(dh)[1:5], buffers_of(separate)[1:5], strict=True):
             assert torch.equal(fused[:4, half].float(), wanted[:4, 0].float())
 
 
 def test_a_wgrads_view_shares_storage_and_holds_only_what_it_reads(backend):
     kernels, rows = kernels_for(backend, torch.bfloat16), hard_rows(257, torch.bfloat16).to(DEVICE)
-    grouped = kernels.operand(kernels.group(torch.tensor(COUNTS), 257), rows, False, wgrad=True)
+    grouped = kernels.prepare_rows(
+        kernels.group(torch.tensor(COUNTS), 257), rows, False, wgrad=True, rowwise=True
+    )
 
     for view, reached in (
         (grouped, [grouped.offsets, *grouped.rowwise, *grouped.columnwise, rows]),
-        (grouped.for_wgrad(bias=True), [grouped.offsets, *grouped.columnwise, rows]),
-        (grouped.for_wgrad(bias=False), [grouped.offsets, *grouped.columnwise]),
+        (for_wgrad(grouped, bias=True), [grouped.offsets, *grouped.columnwise, rows]),
+        (for_wgrad(grouped, bias=False), [grouped.offsets, *grouped.columnwise]),
     ):
-        assert [*map(id, view.buffers())] == [*map(id, reached)]
+        assert [*map(id, buffers_of(view))] == [*map(id, reached)]
 
 
 def compare_with_te(folders):

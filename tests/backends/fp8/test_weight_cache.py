@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_plugin import make_graphed
 from moe_plugin.layer import graphs
 from tests.support import exhaustive
-from tests.support.cases import DEVICE, engine_of, make_batch, results
+from tests.support.cases import DEVICE, engine_of, give_main_grads, make_batch
 from tests.support.fp8_cases import make_layer
 from tests.support.graphs import record_launches
 from tests.support.quantisations import quantisations
@@ -19,8 +20,12 @@ from tests.support.routes import make_routes
 
 
 def step(layer, seed=0):
+    """The parameters' gradients are left unread, as reading them would end the cache."""
     layer.zero_grad()
-    return results(layer, make_batch(layer, [3, 2], seed=seed))
+    batch = make_batch(layer, [3, 2], seed=seed)
+    y = batch.step(layer)
+    layer.backward_dw()
+    return {"y": y, "x": batch.x.grad, "probs": batch.probs.grad}
 
 
 def assert_same_bits(actual, wanted):
@@ -60,7 +65,43 @@ def test_a_step_quantises_each_orientation_once_with_recomputation_and_routing(b
 
 def step_an_optimizer_of_copies(layer):
     """As Megatron's does."""
-    torch.optim.SGD([torch.zeros(1)]).step()
+    for parameter in layer.parameters():
+        master = parameter.detach().float().clone()
+        master.grad = parameter.grad.float() if parameter.itemsize < 4 else parameter.grad
+        torch.optim.SGD([master]).step()
+    negate_unseen(layer)
+
+
+def step_with_a_closure(layer):
+    """A fused step leaves no trace on the weights, and this one begins before the signal."""
+    optimizer = torch.optim.Adam(layer.parameters(), 0.05, fused=True)
+    optimizer.step(lambda: (layer.cache_fp8_weights(), step(layer)))
+
+
+def step_on_gradients_from_before_the_signal(layer):
+    layer.train()
+    layer.cache_fp8_weights()
+    make_batch(layer, [3, 2]).forward(layer)
+    torch.optim.Adam(layer.parameters(), 0.05, fused=True).step()
+
+
+def step_on_returned_gradients(layer):
+    layer.zero_grad()
+    torch.autograd.grad(make_batch(layer, [3, 2]).forward(layer).sum(), [*layer.parameters()])
+    negate_unseen(layer)
+
+
+def step_on_main_grad(layer):
+    give_main_grads(layer)
+    step(layer)
+    for parameter in layer.parameters():
+        parameter.data.sub_(parameter.main_grad)
+        del parameter.main_grad
+
+
+def step_after_a_compiled_call(layer):
+    with FlopCounterMode(display=False):  # Like the compiler, it takes the custom op.
+        step(layer)
     negate_unseen(layer)
 
 
@@ -71,6 +112,12 @@ def swap_and_promise_again(layer):
 
 EVENTS = {
     "an optimizer's step": step_an_optimizer_of_copies,
+    "a fused step with a closure": step_with_a_closure,
+    "a step on older gradients": step_on_gradients_from_before_the_signal,
+    "a step on what autograd.grad returned": step_on_returned_gradients,
+    "a step on main_grad": step_on_main_grad,
+    "a step after a compiled call": step_after_a_compiled_call,
+    "train() in training mode": lambda layer: negate_unseen(layer.train()),
     "a swap through .data, and the call": swap_and_promise_again,
     "a new .data": lambda layer: [setattr(p, "data", -p.data) for p in layer.parameters()],
     "a change in place": lambda layer: [p.detach().neg_() for p in layer.parameters()],
@@ -81,8 +128,9 @@ EVENTS = {
 
 
 @pytest.mark.parametrize("event", EVENTS)
-def test_no_weight_is_stale_after(event):
-    layer = make_layer("torch", 2)
+@pytest.mark.parametrize("delay", [False, True])
+def test_no_weight_is_stale_after(event, delay):
+    layer = make_layer("torch", 2, delay_wgrad=delay)
     layer.cache_fp8_weights()
     before = step(layer)
     EVENTS[event](layer)
@@ -111,9 +159,13 @@ def test_the_cache_is_in_no_state_dict_or_pickle_and_an_optimizers_step_frees_it
         layer.cache_fp8_weights()
         make_batch(layer, [3, 2]).forward(layer)
     assert (len(pickle.dumps(layer)), [*layer.state_dict()]) == before
-    assert len(layer._weight_cache.kept) == 2
-    torch.optim.SGD([torch.zeros(1)]).step()
+    step(layer)
+    optimizer = torch.optim.SGD(layer.parameters())
+    optimizer.zero_grad(set_to_none=False)
+    assert len(layer._weight_cache.kept) == 4
+    optimizer.step()
     assert not layer._weight_cache.kept
+    assert all(type(parameter.grad) is torch.Tensor for parameter in layer.parameters())
 
 
 @pytest.mark.parametrize("backend", ["triton_sm_90"], indirect=True)
@@ -130,4 +182,4 @@ def test_a_graphs_buffers_are_refilled_before_its_replay(backend):
         with quantisations() as count:
             actual = copy.deepcopy(step(graphed))
         assert count() == launches
-        assert_same_bits(actual, step(layer))
+        assert_same_bits(actual, step(copy.deepcopy(layer)))

@@ -89,6 +89,13 @@ def test_kernels_that_ran_on_would_stay_within_their_buffers(name, monkeypatch):
         assert_matches(results(layer, batch), expected(layer, batch), batch.x.dtype)
 
 
+def test_the_torch_backend_reads_the_counts_and_raises():
+    kernels = engine_of(make_layer("torch")).kernels
+    for counts, _, _ in BAD_COUNTS:
+        with pytest.raises(ValueError, match=r"cannot be negative|but x has 12 rows"):
+            kernels.group(torch.tensor(counts, device=DEVICE), ROWS)
+
+
 def test_the_compiled_cuda_kernel_has_the_assertions():
     cubin = compiled(PLAN, "sm_90").cubin
     assert all(text.encode() in cubin for text in ("__assertfail", NEGATIVE, TOO_MANY))

@@ -10,12 +10,24 @@ import pytest
 import torch
 
 from moe_plugin import backends, installed
-from moe_plugin.backends import select_backend
+from moe_plugin.backends import select_backend, shared_engine
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.gpu import self_check, trial
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.gpu.trial import difference_in_kernels
+from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from tests.support import exhaustive, faulty_backends
-from tests.support.cases import DEVICE, VARIANTS, variant_selected
+from tests.support.cases import (
+    DEVICE,
+    VARIANTS,
+    check_step,
+    engine_of,
+    make_batch,
+    make_layer,
+    variant_selected,
+)
 
 CLAMPED = Activation.named("quick_geglu", clamp=1.0, linear_offset=1.0)
 PROBLEM = Problem(8, 64, 64, CLAMPED, torch.bfloat16, torch.device("cpu"))
@@ -27,17 +39,13 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_CACHE", str(tmp_path))
     monkeypatch.delenv("MOE_PLUGIN_SELF_CHECK")
     monkeypatch.setattr(self_check, "_machine", lambda device: tuple(facts))
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     yield facts
-    select_backend.cache_clear()
-
-
-def first_difference(kernels):
-    return trial.first_difference(SixGemms("", kernels.problem, kernels))
+    shared_engine.cache_clear()
 
 
 def failure_of(load, problem=PROBLEM):
-    return self_check.failure_apart("cuda", load, problem, faulty_backends.sound(problem, True))
+    return self_check.failure_apart("cuda", load, faulty_backends.sound(problem, True))
 
 
 @pytest.mark.slow
@@ -47,10 +55,10 @@ def failure_of(load, problem=PROBLEM):
 def test_the_real_kernels_pass(variant):
     with variant_selected(variant) as name:
         kernels = backends._LOADERS[name](PROBLEM._replace(device=DEVICE), True)
-        assert first_difference(kernels) == ""
+        assert difference_in_kernels(kernels) == ""
 
 
-FP8_PROBLEM = PROBLEM._replace(device=DEVICE, fp8="blockwise_hybrid")
+FP8_PROBLEM = PROBLEM._replace(device=DEVICE, fp8=Recipe.named("blockwise_hybrid"))
 
 
 @pytest.mark.exhaustive
@@ -58,19 +66,29 @@ def test_the_fp8_kernels_pass(monkeypatch):
     if DEVICE.type != "cuda":  # the interpreter has no pipeline to fill
         monkeypatch.setattr(trial, "_FP8", trial._PLAIN)
     with variant_selected("triton"):
-        assert first_difference(backends._LOADERS["triton"](FP8_PROBLEM, True)) == ""
+        assert difference_in_kernels(backends._LOADERS["triton"](FP8_PROBLEM, True)) == ""
 
 
 def test_one_lost_fragment_fails_in_fp8():
-    kernels = backends._LOADERS["torch"](FP8_PROBLEM, True)
-    right = kernels.wgrad
+    class Losing(TorchFp8Kernels):
+        def wgrad(self, *arguments):
+            super().wgrad(*arguments)
+            arguments[-2].tensors[0, 16:32, :8] = 0
 
-    def wgrad(*arguments):
-        right(*arguments)
-        arguments[-2].tensors[0, 16:32, :8] = 0
+    assert re.match("dW2 differs .* in 2 patches", difference_in_kernels(Losing(FP8_PROBLEM)))
 
-    kernels.wgrad = wgrad
-    assert re.match("dW2 differs .* in 2 patches", first_difference(kernels))
+
+@pytest.mark.parametrize("variant", ["cuda_sm90", "triton_descriptors"])
+def test_resized_kernels_and_their_original_each_keep_their_own_sizes(variant):
+    """Kernels that mix the two would launch out of bounds."""
+    with variant_selected(variant) as name:
+        real, small = make_layer(name, 5, 24, 16), make_layer(name, 2, 16, 8)
+        check_step(real, make_batch(real, [1, 0, 3, 2, 9]))
+        resized = engine_of(real).kernels.resized(engine_of(small).problem, num_sms=1)
+        small._graphs = SixGemms(name, resized)
+        check_step(small, make_batch(small, [4, 3]))
+        real.zero_grad()
+        check_step(real, make_batch(real, [1, 0, 3, 2, 9]))
 
 
 @pytest.mark.gpu
@@ -78,7 +96,7 @@ def test_one_lost_fragment_fails_in_fp8():
     ("name", "fp8"), [("cuda", None), ("triton", None), ("triton", "blockwise")]
 )
 def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path):
-    problem = Problem(8, 2048, 768, CLAMPED, torch.bfloat16, DEVICE, fp8)
+    problem = Problem(8, 2048, 768, CLAMPED, torch.bfloat16, DEVICE, Recipe.named(fp8))
     try:
         backends._LOADERS[name](problem, True)
     except backends.UnavailableError as reason:
@@ -88,7 +106,9 @@ def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path):
 
 
 def test_a_nan_fails():
-    assert first_difference(faulty_backends.not_a_number(PROBLEM, True)).startswith("dx differs")
+    assert difference_in_kernels(faulty_backends.not_a_number(PROBLEM, True)).startswith(
+        "dx differs"
+    )
 
 
 def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
@@ -102,7 +122,7 @@ def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
         with mock.patch.object(self_check.cache, "digest_of_sources", return_value="edited"):
             failure_of(faulty_backends.sound)
         failure_of(faulty_backends.sound, PROBLEM._replace(dtype=torch.float16))
-        failure_of(faulty_backends.sound, PROBLEM._replace(fp8="blockwise"))
+        failure_of(faulty_backends.sound, PROBLEM._replace(fp8=Recipe.named("blockwise")))
         assert trials.call_count == 5
 
 
@@ -175,7 +195,7 @@ def test_one_rank_of_many_never_falls_to_torch(monkeypatch):
         self_check, "_run_trial", mock.Mock(side_effect=self_check._CrashError("x"))
     )
     assert select_backend("auto", ON_GPU).name == "torch"
-    select_backend.cache_clear()
+    shared_engine.cache_clear()
     monkeypatch.setattr(backends.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(backends.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match=r"hold up the others .*self-check.*backend='torch'"):
@@ -195,7 +215,7 @@ def test_auto_warns_and_moves_on_but_a_named_backend_raises(monkeypatch, caplog)
     )
 
     def on_the_cpu(load, problem):
-        return first_difference(load(PROBLEM, True)).encode()
+        return difference_in_kernels(load(PROBLEM, True)).encode()
 
     monkeypatch.setattr(self_check, "_run_trial", on_the_cpu)
     assert select_backend("auto", ON_GPU).name == "triton"

@@ -67,9 +67,7 @@ def test_delayed_wgrad_holds_the_quantised_operands(backend):
         give_main_grads(layer)
         make_batch(layer, [9, 0, 130, 3]).step(layer)
     (waiting,) = delayed._queue._waiting
-    assert (
-        len(waiting.wgrad.pending.operands()) >= 2 + 4 * 3
-    )  # x and dy; four of each expert with rows
+    assert len(waiting._wgrad.operands()) >= 2 + 4 * 3  # x and dy; four of each expert with rows
     delayed.backward_dw()
     torch.testing.assert_close(main_grads(delayed), main_grads(prompt), rtol=1e-2, atol=1e-2)
 

@@ -8,7 +8,8 @@ import torch
 
 from moe_plugin import installed
 from moe_plugin.backends import Needs
-from moe_plugin.backends.interface import Activation, Problem
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.te import gate
 from tests.support.training import ROOT
 

@@ -91,7 +91,7 @@ def test_the_queue_knows_every_buffer_that_a_side_stream_would_read():
     layer = make_layer("te", hidden=32, ffn=24, dtype=torch.bfloat16, delay_wgrad=True)
     make_batch(layer, COUNTS).step(layer)
     [waiting] = layer._queue._waiting
-    storages = [tensor.untyped_storage() for tensor in waiting.wgrad.pending.operands()]
+    storages = [tensor.untyped_storage() for tensor in waiting._wgrad.operands()]
     sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     x_and_dy, dh, a = (2 * sum(COUNTS) * width for width in (32, 48, 24))
     assert [sizes.count(size) for size in (x_and_dy, dh, a)] == [2, 1, 1]

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from moe_plugin import GroupedMLP
-from moe_plugin.backends import select_backend
+from moe_plugin.backends import shared_engine
 from moe_plugin.backends.interface import Projection
 from moe_plugin.bench.worker import Worker
 from scripts.host_time.idle_gpu import idle_driver_for_new_processes
@@ -46,7 +46,7 @@ def in_worker_everyday_cases():
         "threads": in_worker_backward_on_new_threads,
         "special": in_worker_special_cases,
     }.items():
-        select_backend.cache_clear()
+        shared_engine.cache_clear()
         observed_launches(HOPPER).clear()
         triton.knobs.runtime.launch_enter_hook.calls.clear()
         outcomes[name] = copy.copy(case())

@@ -43,7 +43,7 @@ def experts(fields):
 )
 def test_a_recipe_gets_tes_fused_mlp_where_it_interleaves(fields, fused):
     layer = experts(fields)
-    engine = layer._engine_for(layer.linear_fc1.first_weight())
+    engine = layer._choice().engine_for(layer.linear_fc1.first_weight())
     assert (engine.name, engine.fused) == ("te", fused)
 
 

@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from moe_plugin import GroupedMLP
 from moe_plugin.cli import main
 from moe_plugin.errors import SettingError
 from moe_plugin.training.plan.text import describe
@@ -120,13 +120,15 @@ def test_the_plan_is_what_a_real_step_holds(tmp_path, ranks, overrides):
 def cache_here(folder, *overrides):
     held, runs = [], []
 
-    def measure(*_):
+    def measure(*arguments):
         experts = [m for m in runs[0].model[0].modules() if getattr(m, "_weight_cache", None)]
         kept = [blocks for m in experts for _, blocks in m._weight_cache.kept.values()]
         held.append(sum(buffer.nbytes for blocks in kept for buffer in blocks))
+        end_step(*arguments)
 
-    register_optimizer_step_pre_hook(measure)
+    end_step, GroupedMLP._end_step = GroupedMLP._end_step, measure
     train_here(folder, *overrides, "training.steps=1", prepare=runs.append, save=False)
+    GroupedMLP._end_step = end_step
     off = "model.disable_parameter_transpose_cache=true"
     return held[0], *(describe(plan_here(TINY, *overrides, *more)) for more in ((), (off,)))
 

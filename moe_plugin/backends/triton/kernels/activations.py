@@ -6,7 +6,7 @@ Limits use `where` because `minimum` and `maximum` would turn a NaN into a numbe
 import triton
 import triton.language as tl
 
-from moe_plugin.backends.interface import QUICK_GELU_SLOPE
+from moe_plugin.backends.activation import QUICK_GELU_SLOPE
 
 _QUICK_GELU_SLOPE = tl.constexpr(QUICK_GELU_SLOPE)
 _LOG2_E = tl.constexpr(1.4426950408889634)

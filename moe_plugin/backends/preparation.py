@@ -1,0 +1,48 @@
+"""Brings weights to the dtype and the order of rows that our kernels take.
+
+Transformer Engine's fused MLP wants fc1 with gate and up in alternating blocks of rows. Our kernels
+take all gate rows first, so they get a reordered copy of such a weight.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_plugin.backends.interface import (
+    ExpertTensors,
+    Groups,
+    Problem,
+    WeightUse,
+    stacked,
+    whole_tensors,
+)
+from moe_plugin.backends.interleaving import gate_first
+from moe_plugin.backends.rows import Gathered
+
+
+def in_dtype(tensors: ExpertTensors, dtype: torch.dtype) -> ExpertTensors:
+    """The tensors themselves or, under autocast, a copy."""
+    return tensors if whole_tensors(tensors)[0].dtype == dtype else stacked(tensors).to(dtype)
+
+
+def for_kernels(tensors: ExpertTensors, problem: Problem, use: WeightUse) -> ExpertTensors:
+    """A weight or a bias in the problem's dtype, with its gate rows first."""
+    tensors = in_dtype(tensors, problem.dtype)
+    if use.is_fc1 and problem.interleave:
+        return gate_first(stacked(tensors), problem.interleave, axis=1)
+    return tensors
+
+
+class Unquantised:
+    """For `Kernels` whose GEMMs take rows and weights in the layer's dtype."""
+
+    problem: Problem
+
+    def prepare_rows(
+        self, groups: Groups, rows: Tensor | Gathered, gradient: bool, wgrad: bool, rowwise: bool
+    ) -> Tensor | Gathered:
+        return rows
+
+    def prepare_weight(
+        self, weight: ExpertTensors, use: WeightUse, into: ExpertTensors | None = None
+    ) -> ExpertTensors:
+        return for_kernels(weight, self.problem, use)

@@ -1,0 +1,36 @@
+"""What an owner of weights says about its experts, so that an engine can be chosen."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_plugin.backends import Needs, engine_for
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.engine import Engine
+from moe_plugin.backends.fp8 import Recipe
+from moe_plugin.backends.interface import Problem
+from moe_plugin.functional.inputs import compute_dtype
+
+
+class EngineChoice(NamedTuple):
+    """Everything but the device and the dtype, which can change from one call to the next."""
+
+    backend: str
+    sizes: tuple[int, ...]  # E, H and F
+    activation: Activation
+    needs: Needs
+    fp8: str | None = None
+    interleave: int | None = None
+
+    def engine_for(self, weight: Tensor) -> Engine:
+        return self.engine_on(weight.device, compute_dtype(weight))
+
+    def engine_on(self, device: torch.device, dtype: torch.dtype) -> Engine:
+        return engine_for(self.backend, self.problem_on(device, dtype), self.needs)
+
+    def problem_on(self, device: torch.device, dtype: torch.dtype) -> Problem:
+        (experts, hidden, width), recipe = self.sizes, Recipe.named(self.fp8)
+        return Problem(
+            experts, hidden, width, self.activation, dtype, device, recipe, self.interleave
+        )

@@ -1,0 +1,22 @@
+"""Tells a FLOP counter about the GEMMs, which it cannot see in our kernels.
+
+`register_flop_formula` cannot serve. A counter copies the formulas when it is made, so ours would
+have to be registered on import, and importing that function loads Triton.
+"""
+
+import torch
+
+from moe_plugin.backends.interface import Problem
+
+
+def is_dispatch_mode_active() -> bool:
+    """Such as a FLOP counter, or selective activation checkpointing."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def report_flops(problem: Problem, rows: int, fc1: int, fc2: int) -> None:
+    """Show so many GEMMs of each projection's size as products on the meta device."""
+    if torch.compiler.is_compiling() or not is_dispatch_mode_active():
+        return
+    for times, (out, in_) in zip((fc1, fc2), problem.weight_shapes(), strict=True):
+        torch.empty(times * rows, in_, device="meta") @ torch.empty(in_, out, device="meta")

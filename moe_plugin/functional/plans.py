@@ -1,0 +1,41 @@
+"""Makes the plan of a custom op into a constant of the compiler's graph."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from moe_plugin.backends import Needs
+from moe_plugin.backends.activation import Activation
+from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.ops import Plan
+
+
+def plan_for(
+    choice: EngineChoice, device: torch.device, dtype: torch.dtype, is_routed: bool
+) -> tuple[str, bool, bool]:
+    """Return the plan's text, and its engine's `traceable` and `counts_on_device`."""
+    activation = [getattr(choice.activation, name) for name in Activation.__dataclass_fields__]
+    fields = (
+        choice.sizes,
+        activation,
+        choice.needs,
+        (choice.backend, choice.fp8, choice.interleave),
+    )
+    return _plan(
+        *(tuple(_fixed(value) for value in each) for each in fields), device, dtype, is_routed
+    )
+
+
+def _fixed(value: object) -> object:
+    """Under `dynamic=True`, the compiler makes a module's numbers symbolic."""
+    return value if value is None or isinstance(value, str | bool) else guard_scalar(value)  # type: ignore[arg-type]
+
+
+@torch.compiler.assume_constant_result
+def _plan(*arguments: Any) -> tuple[str, bool, bool]:
+    """The compiler can pass only plain values to a function that it does not trace."""
+    sizes, activation, needs, (backend, *others), *placement = arguments
+    choice = EngineChoice(backend, sizes, Activation(*activation), Needs(*needs), *others)
+    plan = Plan(choice, *placement)
+    return plan.text(), plan.engine.traceable, plan.engine.counts_on_device

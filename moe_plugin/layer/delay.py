@@ -1,0 +1,107 @@
+"""The gradient policy of `delay_wgrad`: it decides whether a backward pass's wgrads may wait."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from moe_plugin.backends.engine import Destinations, Dgrads
+from moe_plugin.backends.interface import Weights
+from moe_plugin.functional.gradients import Backward, Demand, GradientPolicy
+from moe_plugin.layer.main_grad import MainGradPolicy
+from moe_plugin.layer.wgrad_queue import WgradQueue
+
+
+class DelayingPolicy(GradientPolicy):
+    """For one call. The gradients go where `owner` says, but later."""
+
+    def __init__(self, owner: MainGradPolicy, queue: WgradQueue) -> None:
+        self._owner, self._queue = owner, queue
+        self._hidden: list[bool] | None = None  # which parameters are trained, if they are hidden
+
+    def obstacle_to_tracing(self, weights: Weights) -> str:
+        return "with delay_wgrad, its gradients arrive after backward"
+
+    def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
+        """An anchor stands for parameters that Megatron would reduce at autograd's first visit."""
+        if not are_hidden(parameters := weights.flat(), self._owner):
+            return parameters
+        self._hidden = [parameter.requires_grad for parameter in parameters]
+        self._is_linked, self._queue.next_call_is_linked = self._queue.next_call_is_linked, False
+        return (torch.empty((), device="cpu", requires_grad=True),)
+
+    def backward(
+        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
+    ) -> tuple[Dgrads, list[Tensor | None]]:
+        parameters = weights.flat()
+        if self._hidden is not None:
+            wanted = _wanted_behind(nodes[0], parameters, self._hidden, self._is_linked)
+        else:
+            demands = [*map(Demand.of, parameters, nodes)]
+            wanted = [demand is Demand.ACCUMULATION for demand in demands]
+            if Demand.VALUE in demands or _must_run_now(parameters, nodes, wanted):
+                self._queue.expect_idle_call()
+                return self._owner.backward(run, weights, nodes)
+        dgrads = run(None if any(wanted) else Destinations())
+        if dgrads.wgrad is not None:
+            self._queue.put(dgrads.wgrad, weights, wanted, self._owner)
+        return dgrads, [None] * len(nodes)
+
+
+def are_hidden(parameters: Sequence[Tensor], owner: MainGradPolicy) -> bool:
+    """Whether a delayed call keeps the parameters out of autograd's graph."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return bool(trained) and all(map(owner.is_reduced_by_hook, trained))
+
+
+def _wanted_behind(
+    anchor: Node | None, parameters: Sequence[Tensor], trained: list[bool], is_linked: bool
+) -> list[bool]:
+    if Demand.at(anchor) is Demand.ACCUMULATION:  # The pass is for every leaf.
+        return [was and p.requires_grad for p, was in zip(parameters, trained, strict=True)]
+    demands = [
+        Demand.at(get_gradient_edge(p).node) if was and p.requires_grad else Demand.NOTHING
+        for p, was in zip(parameters, trained, strict=True)
+    ]
+    if Demand.VALUE in demands or not is_linked:  # Autograd answers only for nodes in its graph.
+        raise RuntimeError(
+            "Under Megatron's DDP, experts with delay_wgrad cannot serve this torch.autograd.grad "
+            "or backward(inputs=...); call a plain backward(), or turn delay_wgrad off."
+        )
+    return [demand is Demand.ACCUMULATION for demand in demands]
+
+
+def _must_run_now(
+    parameters: Sequence[Tensor], nodes: Sequence[Node | None], wanted: list[bool]
+) -> bool:
+    """Whether something takes a gradient by a path on which its guard would not notice."""
+    for parameter, node, is_wanted in zip(parameters, nodes, wanted, strict=True):
+        if is_wanted and node is not None and (reason := _unguarded_path(parameter, node)):
+            warnings.warn(
+                f"delay_wgrad: {reason}, so the experts' gradients are computed during backward. "
+                "Results are right, and backward_dw() has nothing left to overlap.",
+                stacklevel=1,
+            )
+            return True
+    return False
+
+
+def _unguarded_path(parameter: Tensor, node: Node) -> str:
+    if not parameter.is_leaf:
+        return "the weights are computed"
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks or _has_hooks(node):
+        return "a parameter has a hook"
+    if parameter.grad is not None and parameter.grad._base is not None:
+        return "a parameter's .grad is part of another tensor"
+    return ""
+
+
+def _has_hooks(node: Node) -> bool:
+    """A node does not list its hooks, but the handle of a new one shows the others."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(_has_hooks) as handle:
+            if len(handle.hooks_dict_ref() or ()) > 1:
+                return True
+    return False

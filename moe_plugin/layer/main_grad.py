@@ -1,0 +1,128 @@
+"""The gradient policy of parameters that may have a `main_grad`, as Megatron's DDP gives them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from moe_plugin.backends.engine import Dgrads
+from moe_plugin.backends.interface import Destination, Weights
+from moe_plugin.functional.gradients import (
+    Backward,
+    Demand,
+    GradientPolicy,
+    Gradients,
+    stream_of,
+    writing_buffers,
+)
+from moe_plugin.layer.guard import GradientGuard
+
+
+class MainGradPolicy(GradientPolicy):
+    """A GEMM adds to `main_grad` itself. A parameter that has none is left to autograd."""
+
+    def attribute_for(self, parameter: Tensor) -> str | None:
+        """Where the gradient stays until the update, or None if it is taken away before that."""
+        # Megatron-FSDP leaves a `main_grad` behind that it has taken back.
+        is_kept = not hasattr(parameter, "get_main_grad")
+        return (
+            "main_grad" if getattr(parameter, "main_grad", None) is not None and is_kept else "grad"
+        )
+
+    def buffer_of(self, parameter: Any) -> Destination | None:
+        if self.attribute_for(parameter) == "grad":
+            return None
+        buffer = parameter.main_grad
+        if type(buffer) is GradientGuard:
+            buffer = buffer.gradient
+        accumulate = not getattr(parameter, "overwrite_main_grad", False)
+        return Destination(checked_main_grad(buffer, parameter), accumulate)
+
+    def is_reduced_by_hook(self, parameter: Tensor) -> bool:
+        """Whether Megatron takes autograd's visit to the parameter to mean that it may reduce."""
+        is_under_ddp = hasattr(parameter, "grad_added_to_main_grad")
+        return is_under_ddp and self.attribute_for(parameter) == "main_grad"
+
+    def uses_buffer(self, parameter: Tensor, demand: Demand) -> bool:
+        return demand is Demand.ACCUMULATION
+
+    def announce(self, parameter: Tensor) -> Tensor | None:
+        """Say that the buffer has the gradient, and return what autograd is to carry instead."""
+        if hasattr(parameter, "grad_added_to_main_grad"):
+            if (hook := _hooks_before_ddp.get(parameter)) is None:
+                hook = _hooks_before_ddp[parameter] = _HookBeforeDdp(parameter)
+                parameter.register_hook(hook)
+            hook.wgrad_stream = stream_of(parameter)
+        return None
+
+    def obstacle_to_tracing(self, weights: Weights) -> str:
+        is_ours = any(p.requires_grad and self.attribute_for(p) != "grad" for p in weights.flat())
+        return "its gradients go to main_grad" if is_ours else ""
+
+    def backward(
+        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
+    ) -> tuple[Dgrads, list[Tensor | None]]:
+        parameters = weights.flat()
+        demands = [*map(Demand.of, parameters, nodes)]
+        buffers = [
+            self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None
+            for parameter, demand in zip(parameters, demands, strict=True)
+        ]
+        gradients = Gradients(weights, [each is not Demand.NOTHING for each in demands], buffers)
+        if not any(buffers):
+            return run(gradients.destinations), gradients.finish()
+        with writing_buffers(weights):
+            dgrads, results = run(gradients.destinations), gradients.finish()
+        each = zip(parameters, buffers, results, strict=True)
+        return dgrads, [self.announce(p) if buffer else result for p, buffer, result in each]
+
+
+MAIN_GRAD = MainGradPolicy()
+
+
+def checked_main_grad(buffer: Tensor, parameter: Tensor) -> Tensor:
+    if (
+        buffer.shape != parameter.shape
+        or buffer.device != parameter.device
+        or buffer.dtype not in (torch.float32, parameter.dtype)
+    ):
+        raise ValueError(
+            f"main_grad is {buffer.dtype} {tuple(buffer.shape)} on {buffer.device}; make it "
+            f"torch.float32 or {parameter.dtype}, with its parameter's shape "
+            f"{tuple(parameter.shape)}, on {parameter.device}."
+        )
+    return buffer
+
+
+_hooks_before_ddp = WeakIdKeyDictionary()
+
+
+class _HookBeforeDdp:
+    """Prepares for the hook of Megatron's DDP, which runs when autograd has visited a parameter.
+
+    That hook asserts that `.grad` exists, adds it to `main_grad` unless `grad_added_to_main_grad`
+    is set, and drops it.
+    """
+
+    wgrad_stream: torch.cuda.Stream | None = None
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+        self._zeros = parameter.new_zeros(()).expand(parameter.shape)
+
+    def __call__(self, grad: Tensor | None) -> None:
+        parameter: Any = self._parameter()
+        # Hooks run on the stream on which DDP was built. Autograd orders that stream after ours
+        # only when a tensor passes between them, so the reduction could overtake the wgrad.
+        stream = self.wgrad_stream
+        if stream is not None and stream != (now := torch.cuda.current_stream(parameter.device)):
+            now.wait_stream(stream)
+        # The layer hands autograd nothing. A real gradient comes from another use of the
+        # parameter, such as a regulariser, and DDP must still add that one.
+        parameter.grad_added_to_main_grad = grad is None
+        if grad is None and parameter.grad is None:
+            parameter.grad = self._zeros

@@ -1,0 +1,21 @@
+"""Tells the experts when Megatron takes their gradients, which it does through its flat buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+from torch import nn
+
+from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.megatron.compat.registry import Scope, wrap
+
+
+@wrap(Scope.ANY_JOB, DistributedDataParallel, "finish_grad_sync")
+@wrap(Scope.ANY_JOB, MegatronFSDP, "finish_grad_sync")
+def _end_the_experts_step(finish: Callable, wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A wgrad that still waits would miss the reduction, and cached FP8 weights go stale next."""
+    for module in wrapper.modules():
+        if isinstance(module, GroupedMLP):
+            module._end_step("finish_grad_sync() was called")
+    return finish(wrapper, *args, **kwargs)
