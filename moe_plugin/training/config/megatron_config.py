@@ -28,8 +28,8 @@ from moe_plugin.training.stack import find_stack
 logger = logging.getLogger(__name__)
 
 _SHORT_SEQUENCE = 1024
-_REQUIRED = ("model.num_layers", "model.hidden_size", "model.num_attention_heads")
-_REQUIRED += ("model.num_moe_experts", "optimizer.lr")
+_REQUIRED = ["model.num_layers", "model.hidden_size", "model.num_attention_heads"]
+_REQUIRED += ["model.num_moe_experts", "optimizer.lr"]
 
 
 @dataclass(frozen=True)

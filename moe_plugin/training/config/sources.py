@@ -19,8 +19,8 @@ Settings = dict[str, Any]
 
 SECTIONS = ("experts", "data", "training", "model", "optimizer", "ddp")
 _MAX_BYTES = 2**20
-_PATHS = ("data.blend", "data.validation", "training.init_from", "training.load")
-_PATHS += ("training.output_dir", "model.config_logger_dir", "optimizer.config_logger_dir")
+_PATHS = ["data.blend", "data.validation", "training.init_from", "training.load"]
+_PATHS += ["training.output_dir", "model.config_logger_dir", "optimizer.config_logger_dir"]
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -28,7 +28,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _tag in ("int", "float", "bool", "timestamp"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_yaml_str)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_file(path: Path) -> tuple[str | None, Settings]:

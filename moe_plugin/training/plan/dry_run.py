@@ -70,7 +70,7 @@ def plan_run(config: Config, ranks: int | None = None) -> Plan:
     config, origin = completed(config)
     on_gpu = {"a GPU": True} | flattened(config.sections())
     is_local = str(config.model.get("transformer_impl")).lower() == "local"
-    saved = functools.partial(was_ignored_before, config, origin and origin.checkpoint)
+    saved = functools.partial(was_ignored_before, config, origin.checkpoint if origin else None)
 
     def is_excused(key: str) -> bool:
         """With no GPU, a setting may be idle here and not in the run."""

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from moe_plugin import GroupedMLP, backends, installed
-from moe_plugin.backends.gpu.trial import first_difference
+from moe_plugin.backends.gpu.trial import difference_in_library
 from moe_plugin.backends.te.rows import FittedRows
 from moe_plugin.backends.te.step import Step
 from tests.support import fp8_cases, te_quantised, te_source
@@ -146,7 +146,7 @@ def test_a_recomputation_with_other_padding_is_refused(backend):
 
 def test_the_self_check_passes_fp8_and_fails_a_wrong_gradient(backend, monkeypatch):
     layer = fp8_layer("tensorwise_hybrid")
-    assert first_difference(engine_of(layer), bias=False) == ""
+    assert difference_in_library(engine_of(layer), 1, bias=False, delay=False) == ""
     backward = Step.backward
     monkeypatch.setattr(Step, "backward", lambda step, dy, *more: backward(step, 2 * dy, *more))
-    assert "dp differs" in first_difference(engine_of(layer), bias=False)
+    assert "dp differs" in difference_in_library(engine_of(layer), 1, bias=False, delay=False)

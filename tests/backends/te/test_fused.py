@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from moe_plugin.backends.gpu.trial import first_difference
+from moe_plugin.backends.gpu.trial import difference_in_library
 from tests.support import fp8_cases, te_microscaled, te_source
 from tests.support.cases import (
     assert_promised_zeros,
@@ -85,7 +85,8 @@ def test_one_projection_may_be_frozen(frozen):
 
 @pytest.mark.parametrize("aligned", [False, True])
 def test_it_passes_the_self_check(aligned):
-    assert first_difference(engine_of(fused_layer(aligned, delay_wgrad=True)), delay=True) == ""
+    engine = engine_of(fused_layer(aligned, delay_wgrad=True))
+    assert difference_in_library(engine, engine.count_alignment, bias=True, delay=True) == ""
 
 
 def test_the_log_says_whether_it_is_fused_and_what_it_lacks(caplog):
