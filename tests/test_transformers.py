@@ -22,6 +22,7 @@ import moe_plugin.transformers
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.errors import SettingError
+from moe_plugin.transformers.activation import match_activation
 from tests.support import exhaustive
 from tests.support.cases import assert_matches, make_layer
 from tests.support.families import FAMILIES, tiny_model
@@ -111,6 +112,55 @@ def test_another_ranks_slots_are_dropped():
     )
     wanted = eager(tokens, indices % 4, weights * (indices < 4))
     torch.testing.assert_close(ours(tokens, indices, weights), wanted)
+
+
+@pytest.mark.parametrize("compiler", [None, exhaustive("aot_eager")])
+@pytest.mark.parametrize(
+    ("family", "name", "fields", "wanted"),
+    [
+        ("gemma4", "Gemma4TextExperts", {"hidden_activation": "gelu_pytorch_tanh"}, "tanh_geglu"),
+        (
+            "inkling2",
+            "Inkling2Experts",
+            {"mlp_gate_softcap": 4.0, "mlp_up_softcap": 25.0},
+            "situ_glu",
+        ),
+        (
+            "inkling2",
+            "Inkling2Experts",
+            {"mlp_gate_softcap": 1 / 0.3, "mlp_up_softcap": 0.7},
+            "situ_glu",
+        ),
+        ("step3p7", "Step3p7Experts", {"swiglu_limits": [2.0]}, "post_clamp_swiglu"),
+        (
+            "bailing_hybrid",
+            "BailingHybridExperts",
+            {"swiglu_limits": [7.0]},
+            "post_clamp_swiglu",
+        ),
+    ],
+    ids=str,
+)
+def test_families_with_other_activations(family, name, fields, wanted, compiler):
+    moe_plugin.transformers.register()
+    torch.manual_seed(0)
+    config = types.SimpleNamespace(hidden_size=16, moe_intermediate_size=8, hidden_act="silu")
+    config.num_experts = config.num_local_experts = config.n_routed_experts = 4
+    vars(config).update(fields, limit_after_act=True, _experts_implementation="eager")
+    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    experts = getattr(source, name)(config, *[0] * (wanted == "post_clamp_swiglu"))  # a layer
+    leaves = [torch.randn(9, 16).requires_grad_(), *experts.parameters()]
+    for parameter in experts.parameters():
+        parameter.data.normal_()
+    arguments = leaves[0], torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    outputs = [experts(*arguments)]
+    config._experts_implementation = "moe_plugin"
+    torch.compiler.reset()
+    run = torch.compile(experts, backend=compiler, fullgraph=True) if compiler else experts
+    outputs.append(run(*arguments))
+    assert match_activation(experts, 8).options["activation"] == wanted
+    theirs, ours = (dict(enumerate([y, *torch.autograd.grad(y.sum(), leaves)])) for y in outputs)
+    assert_matches(ours, theirs)
 
 
 def gate_with_the_configs_limit(experts, gate_up):
@@ -232,10 +282,10 @@ def test_fsdp2():
     [
         ({"has_post_expert_norm": True}, "a norm after each expert"),
         ({"scale": torch.nn.Parameter(torch.ones(1))}, "a parameter of another kind, scale"),
-        ({"act_fn": torch.nn.GELU("tanh")}, "its activation is none of"),
+        ({"act_fn": torch.nn.Mish()}, "its activation is none of"),
         ({"act_fn": torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-10, 10))}, "none of"),
     ],
-    ids=["norm", "parameter", "tanh", "clamped after SiLU"],
+    ids=["norm", "parameter", "Mish", "a clamp of the gate alone"],
 )
 def test_other_computations_are_refused_by_name_even_after_a_first_call(change, reason):
     _, model = pair()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.activation import Activation, Softcaps
 from moe_plugin.backends.interface import Problem
 from moe_plugin.errors import SettingError
 
@@ -20,9 +20,12 @@ class Shape:
     clamp: float | None = None
     linear_offset: float = 0.0
     bias: bool = False
+    softcaps: Softcaps | None = None
 
     def problem(self, dtype: torch.dtype, device: torch.device) -> Problem:
-        activation = Activation.named(self.activation, self.clamp, self.linear_offset)
+        activation = Activation.named(
+            self.activation, self.clamp, self.linear_offset, self.softcaps
+        )
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
         return Problem(*sizes, activation, dtype, device)
 

@@ -134,6 +134,7 @@ def _describe(problem: Problem, needs: Needs) -> dict[str, Any]:
         "activation": activation.name,
         "clamp": activation.clamp,
         "linear_offset": activation.linear_offset,
+        "softcaps": activation.gate_softcap and (activation.gate_softcap, activation.up_softcap),
         "bias": needs.bias,
         "delay_wgrad": needs.delay_wgrad,
         "deterministic": needs.deterministic,

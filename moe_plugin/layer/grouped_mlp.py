@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.activation import Activation, Softcaps
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.step import Batch, Routing
@@ -45,8 +45,10 @@ class GroupedMLP(nn.Module):
         num_experts: The number of experts in this layer (on this rank).
         hidden_size: The width of the input and the output.
         ffn_hidden_size: The width of one expert's activation.
-        activation: "swiglu", "geglu", "quick_geglu", "gelu" or "squared_relu".
+        activation: The gated "swiglu", "post_clamp_swiglu", "geglu", "tanh_geglu", "quick_geglu"
+            or "situ_glu", or the ungated "gelu", "tanh_gelu" or "squared_relu".
         clamp: Caps a gated activation's gate from above and its linear half on both sides.
+            "post_clamp_swiglu" caps the gate after SiLU.
         linear_offset: Added to a gated activation's linear half, after the clamp.
         bias: Whether both projections have a bias.
         delay_wgrad: Leave the parameters' gradients to `backward_dw()`.
@@ -57,6 +59,8 @@ class GroupedMLP(nn.Module):
             `weight0`, `bias0`, `weight1`, ...
         glu_interleave_size: fc1's rows hold gate and up in alternating blocks of this size, not
             all gate rows first. Transformer Engine's fused MLP needs 32; other backends pay a copy.
+        softcaps: The soft caps of "situ_glu", for gate and for up. By default (4, 25), as in
+            Kimi K3. The second may be None.
     """
 
     _interleave: int | None = None
@@ -77,6 +81,7 @@ class GroupedMLP(nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         glu_interleave_size: int | None = None,
+        softcaps: Softcaps | None = None,
     ) -> None:
         super().__init__()
         require_positive_int("num_experts", num_experts)
@@ -89,7 +94,7 @@ class GroupedMLP(nn.Module):
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.ffn_hidden_size = ffn_hidden_size
-        self._activation = Activation.named(activation, clamp, linear_offset)
+        self._activation = Activation.named(activation, clamp, linear_offset, softcaps)
         if glu_interleave_size is not None:
             _check_interleave(glu_interleave_size, self._activation, ffn_hidden_size)
             self._interleave = glu_interleave_size
@@ -104,6 +109,8 @@ class GroupedMLP(nn.Module):
             f"activation={activation!r}, clamp={clamp}, linear_offset={linear_offset}, "
             f"delay_wgrad={delay_wgrad}, backend={backend!r}, layout={layout!r}"
         )
+        if softcaps:
+            self._description += f", softcaps={softcaps}"
         if glu_interleave_size:
             self._description += f", glu_interleave_size={glu_interleave_size}"
 

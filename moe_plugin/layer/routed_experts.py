@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from moe_plugin.backends import BACKEND_CHOICES, Needs
-from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.activation import Activation, Softcaps
 from moe_plugin.backends.interface import Projection, Weights
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.errors import require_choice
@@ -27,6 +27,7 @@ def routed_experts(
     activation: str = "swiglu",
     clamp: float | None = None,
     linear_offset: float = 0.0,
+    softcaps: Softcaps | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`GroupedMLP.routed`, over these parameters. The options are `GroupedMLP`'s.
@@ -48,7 +49,7 @@ def routed_experts(
         )
     if (b1 is None) != (b2 is None):
         raise ValueError("One of b1 and b2 is None; pass zeros for it, or neither.")
-    function = Activation.named(activation, clamp, linear_offset)
+    function = Activation.named(activation, clamp, linear_offset, softcaps)
     choice = EngineChoice(backend, (*w2.shape,), function, Needs(bias=b1 is not None))
     batch = Batch(tokens, weights, Routing(indices))
     parameters = Weights(Projection(w1, b1), Projection(w2, b2))

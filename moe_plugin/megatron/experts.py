@@ -45,6 +45,7 @@ class FusedExperts(GroupedMLP):
         *,
         options: Options,
         replaces_grouped: bool,  # whether the spec had TEGroupedMLP
+        activation_builder: Any = None,  # the spec's, for use_te_activation_func
     ) -> None:
         layout = settings.resolve_layout(config, options.layout)
         check_settings(config, layout)
@@ -72,7 +73,7 @@ class FusedExperts(GroupedMLP):
             num_local_experts,
             config.moe_latent_size or config.hidden_size,
             config.moe_ffn_hidden_size // self.tp_group.size(),
-            **settings.activation_options(config),
+            **settings.activation_options(config, activation_builder),
             bias=config.add_bias_linear,
             delay_wgrad=delayed,
             fp8=precision.resolve_recipe(config, options.fp8),

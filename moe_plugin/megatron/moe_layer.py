@@ -38,11 +38,14 @@ class FusedMoELayer(MoELayer):
         self, config: TransformerConfig, submodules: MoESubmodules, *args: Any, **kwargs: Any
     ) -> None:
         check_job(config)
-        replaces_grouped = _stock_class(submodules.experts) is stock_experts.TEGroupedMLP
+        _, parts = class_and_submodules(submodules.experts)
+        arguments = {
+            "options": self.options,
+            "replaces_grouped": _stock_class(submodules.experts) is stock_experts.TEGroupedMLP,
+            "activation_builder": getattr(parts, "activation_func", None),
+        }
         submodules = copy.copy(submodules)
-        submodules.experts = ModuleSpec(
-            FusedExperts, {"options": self.options, "replaces_grouped": replaces_grouped}
-        )
+        submodules.experts = ModuleSpec(FusedExperts, arguments)
         super().__init__(config, submodules, *args, **kwargs)
         self._choose_precision()
         self._choose_dispatcher()

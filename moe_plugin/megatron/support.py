@@ -49,13 +49,7 @@ RULES = (
         "only bf16 is supported",
         lambda dtype: dtype != "bf16",
     ),
-    Rule(
-        "activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear "
-        "use_te_activation_func",
-        "refused",
-        "the experts have no such activation",
-    ),
-    Rule("batch_invariant_mode", "refused", "the experts do not promise batch invariance"),
+    Rule("batch_invariant_mode", "refused", "the experts do not give the inference kernels' bits"),
     Rule(
         "moe_megakernel_backend moe_virtual_expert_load_balance moe_ncclep_zero_copy "
         "moe_training_matches_inference --moe-use-upcycling",

@@ -14,12 +14,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.interleaving import interleaved
-from moe_plugin.backends.torch.activations import activate
-
-_SMALL = 2**-6  # A gate below any clamp.
-_FAR = 1e6  # A value beyond any clamp.
+from moe_plugin.layer.activation_fit import POINTS, fit_activation, points
 
 
 class Match(NamedTuple):
@@ -56,22 +52,12 @@ def _specialise_floats(experts: Any) -> None:
                 guard_scalar(value)
 
 
-def _points() -> Tensor:
-    """Pairs of a gate and an up. The first two reveal the linear offset and the clamp."""
-    sizes = torch.logspace(-2, 3, 31, dtype=torch.float64, device="cpu")
-    values = torch.cat([-sizes, sizes])
-    ones = torch.ones_like(values)
-    gate = torch.cat([values.new_tensor([_SMALL, _SMALL]), values, ones, values, values])
-    up = torch.cat([values.new_tensor([0, _FAR]), ones, values, values, -values])
-    return torch.stack([gate, up], dim=1)
-
-
 @functools.cache
 def _inputs(width: int, gated: bool) -> Tensor:
     """The points, in rows as wide as the module expects: gate first, and then interleaved."""
-    points = _points()
-    rows = -(-len(points) // width)
-    repeated = points[torch.arange(rows * width, device="cpu") % len(points)]
+    pairs = points()
+    rows = -(-len(pairs) // width)
+    repeated = pairs[torch.arange(rows * width, device="cpu") % len(pairs)]
     gate, up = repeated.view(rows, width, 2).unbind(2)
     if not gated:
         return gate
@@ -79,14 +65,11 @@ def _inputs(width: int, gated: bool) -> Tensor:
     return torch.cat([gate_first, interleaved(gate_first, 1, axis=1)])
 
 
-_POINTS = _points()
-
-
 @torch.compiler.assume_constant_result
 def _match_outputs(outputs: Tensor, gated: bool) -> tuple[tuple, bool] | None:
     """Plain tuples, because the compiler takes no other result as a constant."""
     with _unobserved():
-        by_order = outputs.double().numpy().reshape(1 + gated, -1)[:, : len(_POINTS)]
+        by_order = outputs.double().numpy().reshape(1 + gated, -1)[:, : len(POINTS)]
         return _match(by_order.tobytes(), gated)
 
 
@@ -94,22 +77,6 @@ def _match_outputs(outputs: Tensor, gated: bool) -> tuple[tuple, bool] | None:
 def _match(outputs: bytes, gated: bool) -> tuple[tuple, bool] | None:
     by_order = torch.frombuffer(bytearray(outputs), dtype=torch.float64).view(1 + gated, -1)
     for is_interleaved, theirs in zip((False, True), by_order, strict=False):
-        for name, (_, is_gated) in ACTIVATIONS.items():
-            if is_gated == gated and (options := _fit(name, theirs)):
-                return tuple(options.items()), is_interleaved
+        if options := fit_activation(theirs, gated):
+            return tuple(options.items()), is_interleaved
     return None
-
-
-def _fit(name: str, theirs: Tensor) -> dict[str, Any] | None:
-    """Return the options with which the activation of this name gives these outputs, if any do."""
-    plain, options = Activation.named(name), {}
-    if plain.gated:  # It computes f(gate) * (clip(up) + offset).
-        at_small_gate = activate(_POINTS.new_tensor([[_SMALL, 1]]), plain).item()
-        offset, far = (theirs[:2] / at_small_gate).tolist()
-        clamp = round(far - offset, 6)
-        if not 0 < clamp < 2 * _FAR:
-            return None
-        options = {"clamp": clamp if clamp < _FAR / 2 else None, "linear_offset": round(offset, 6)}
-    ours = activate(_POINTS[:, : 1 + plain.gated], Activation.named(name, **options))
-    agrees = torch.allclose(theirs, ours.flatten(), rtol=1e-6, atol=1e-6)
-    return {"activation": name, **options} if agrees else None

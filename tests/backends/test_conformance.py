@@ -32,13 +32,20 @@ LAYOUTS = ["stacked", "per_expert"]
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["precise", "bf16"])
-@pytest.mark.parametrize("activation", oracle.FUNCTIONS)
+@pytest.mark.parametrize(
+    "activation",
+    # test_activations.py has these every day.
+    [
+        exhaustive(name) if name.startswith(("tanh", "post", "situ")) else name
+        for name in oracle.ACTIVATIONS
+    ],
+)
 def test_activations(backend, activation, dtype):
     layer = make_layer(backend, experts=2, activation=activation, dtype=dtype)
     check_step(layer, make_batch(layer, [5, 19], surplus=3))
 
 
-@pytest.mark.parametrize("activation", oracle.GATED)
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "quick_geglu", exhaustive("tanh_geglu")])
 def test_clamp_and_linear_offset(backend, activation):
     # Midway between two fp16 values, so that rounding h cannot carry it across the clamp.
     clamp = 1638.5 / 4096
@@ -114,7 +121,11 @@ def test_nan_in_surplus_rows_stays_out_over_several_passes(backend):
         check_step(layer, make_batch(layer, [50, 60, 0, 90], surplus=56, seed=seed))
 
 
-@pytest.mark.parametrize("options", [{"clamp": 1.0}, {"activation": "squared_relu"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"clamp": 1.0}, {"activation": "squared_relu"}, exhaustive({"activation": "situ_glu"})],
+    ids=str,
+)
 def test_nan_in_a_live_row_shows_in_that_row_and_expert_alone(backend, options):
     layer = make_layer(backend, experts=3, **options)
     batch = make_batch(layer, [4, 5, 6])
@@ -308,7 +319,7 @@ _ANY = given(
     surplus=st.integers(0, 40),
     hidden=st.integers(1, 10),
     ffn=st.integers(1, 10),
-    activation=st.sampled_from(list(oracle.FUNCTIONS)),
+    activation=st.sampled_from(oracle.ACTIVATIONS),
     bias=st.booleans(),
     dtype=st.sampled_from(DTYPES),
     layout=st.sampled_from(LAYOUTS),

@@ -12,6 +12,7 @@ from moe_plugin import routed_experts
 from moe_plugin.backends.interface import whole_tensors
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional import ops
+from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
     expected,
@@ -68,6 +69,8 @@ def test_opcheck(layout, routed):
     "options",
     [
         {"layout": "per_expert", "clamp": 0.5, "linear_offset": 1.0},
+        exhaustive({"activation": "post_clamp_swiglu", "clamp": 0.5}),
+        exhaustive({"activation": "situ_glu", "softcaps": (0.5, 0.8)}),
         {"fp8": "blockwise", "dtype": torch.bfloat16, "glu_interleave_size": 8},
     ],
     ids=str,

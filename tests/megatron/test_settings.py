@@ -13,18 +13,21 @@ from megatron.core import activations
 from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.utils import openai_gelu
 
 from moe_plugin import functional
+from moe_plugin.backends.activation import Activation
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.megatron.support import RULES
 from moe_plugin.megatron.versions import megatron_at_least
+from tests.support import oracle
 from tests.support.training import ROOT
 
 
-def build(layout=None, tensor_parallel=1, recipe=None, backend="auto", **fields):
+def build(layout=None, tensor_parallel=1, recipe=None, backend="auto", builder=None, **fields):
     """Fields are set after Megatron's own checks, many of which demand Transformer Engine."""
     config = TransformerConfig(
         num_layers=1,
@@ -42,7 +45,22 @@ def build(layout=None, tensor_parallel=1, recipe=None, backend="auto", **fields)
     )
     groups = types.SimpleNamespace(ep=one, expt_tp=split, expt_dp=one, tp=split)
     options = Options(backend, layout, fp8=recipe)
-    return FusedExperts(2, config, groups, options=options, replaces_grouped=True)
+    return FusedExperts(
+        2, config, groups, options=options, replaces_grouped=True, activation_builder=builder
+    )
+
+
+class TEActivationOp:
+    """Megatron has its class of this name only with Transformer Engine."""
+
+
+class Situ(torch.nn.Module):
+    def __init__(self, config=None, softcaps=(4, 25), learns=False):
+        super().__init__()
+        self.softcaps, self.scale = softcaps, torch.nn.Parameter(torch.ones(())) if learns else 1
+
+    def forward(self, h):
+        return self.scale * oracle.activate(h.float(), "situ_glu", None, 0, self.softcaps)
 
 
 def set_flags(monkeypatch, **flags):
@@ -57,8 +75,7 @@ pytestmark = pytest.mark.smoke
 WARNED = "use_transformer_engine_op_fuser moe_use_grouped_tensor moe_use_legacy_grouped_gemm"
 REFUSED = """
     activation_func_fp8_input_store fp8_recipe_attrs fp4_recipe_attrs use_kitchen quant_recipe
-    moe_dispatch_fwd_dtype moe_combine_bwd_dtype activation_func_tanh_clamp_scale
-    activation_func_tanh_clamp_scale_linear use_te_activation_func batch_invariant_mode
+    moe_dispatch_fwd_dtype moe_combine_bwd_dtype batch_invariant_mode
     moe_megakernel_backend moe_virtual_expert_load_balance moe_ncclep_zero_copy
     moe_training_matches_inference --moe-use-upcycling expert_gtp_weight_remat_size
     transformer_impl moe_paged_stash --megatron-fsdp-version OPEN_TRAINING_INT4_FAKE_QAT_FLAG
@@ -163,6 +180,22 @@ def test_the_table_has_every_setting_that_stock_experts_read():
             },
             "activation_func_clamp_value=7 needs gated_linear_unit=True",
         ),
+        (
+            {"activation_func": F.gelu, "activation_func_tanh_clamp_scale": 4},
+            "activation_func_tanh_clamp_scale=4 is supported by the fused experts only as SiTU-GLU",
+        ),
+        (
+            {"use_te_activation_func": True, "builder": TEActivationOp, "glu_linear_offset": 1},
+            "use_te_activation_func=True would ignore glu_linear_offset=1",
+        ),
+        (
+            {"use_te_activation_func": True, "builder": lambda config: torch.nn.GLU()},
+            "The experts' activation, GLU, is none",
+        ),
+        (
+            {"use_te_activation_func": True, "builder": lambda config: Situ(learns=True)},
+            "The experts' activation, Situ, is none",
+        ),
         ({"tensor_parallel": 2}, "add_bias_linear=True with expert_tensor_parallel_size=2"),
         ({"tensor_parallel": 3}, "moe_ffn_hidden_size=8 is not a multiple of"),
         (
@@ -186,6 +219,28 @@ def test_settings_that_shape_the_layer():
     assert not build().need_backward_dw()
     assert build(delay_wgrad_compute=True).need_backward_dw()
     assert build(overlap_dispatch_backward_with_experts_wgrad=True).need_backward_dw()
+
+
+@pytest.mark.parametrize("function", [activations.fast_gelu, openai_gelu])
+def test_megatrons_tanh_gelus_are_taken(function):
+    assert build(activation_func=function)._activation.name == "tanh_geglu"
+    assert build(activation_func=function, gated_linear_unit=False)._activation.name == "tanh_gelu"
+
+
+@pytest.mark.parametrize("caps", [(4, 25), (1.5, None)], ids=str)
+def test_situ_glu_comes_from_the_config_or_from_a_module_in_the_spec(caps):
+    wanted, module = Activation.named("situ_glu", softcaps=caps), lambda config: Situ(softcaps=caps)
+    scales = {"activation_func_tanh_clamp_scale": caps[0]}
+    scales["activation_func_tanh_clamp_scale_linear"] = caps[1]
+    assert build(**scales)._activation == wanted
+    assert build(use_te_activation_func=True, builder=module)._activation == wanted
+    assert build(builder=module)._activation.name == "swiglu"  # Megatron ignores it too.
+
+
+def test_tes_own_gelu_is_the_tanh_form():
+    fields = {"use_te_activation_func": True, "builder": TEActivationOp}
+    assert build(**fields)._activation.name == "swiglu"
+    assert build(**fields, activation_func=F.gelu)._activation.name == "tanh_geglu"
 
 
 def test_either_of_megatrons_quick_gelus_is_taken():

@@ -112,6 +112,7 @@ def make_layer(backend, experts=4, hidden=32, ffn=24, bias=True, seed=0, dtype=N
         "activation": options.get("activation", "swiglu"),
         "clamp": options.get("clamp"),
         "offset": options.get("linear_offset", 0),
+        "softcaps": options.get("softcaps"),
     }
     if "glu_interleave_size" in options:
         layer.oracle_options["interleave"] = options["glu_interleave_size"]

@@ -60,7 +60,7 @@ _NO_BIAS = "model.add_bias_linear=false"
 _SPLIT = " ".join([*TP, _NO_BIAS])
 _INTERLEAVED = COMPANY["pipeline parallelism"]
 _SHARED = "model.moe_shared_expert_intermediate_size=32"
-_CLAMPED = "experts.backend=megatron model.activation_func_tanh_clamp_scale=2"
+_CLAMPED = "model.activation_func_tanh_clamp_scale=2"
 # What else a field cannot train without, by its name or as `name=value`.
 ALSO = {
     "tensor_model_parallel_size sequence_parallel expert_tensor_parallel_size": _SPLIT,
@@ -86,7 +86,7 @@ ALSO = {name: overrides for names, overrides in ALSO.items() for name in names.s
 _VALUES = {
     "initial_loss_scale": [1024],
     "transformer_impl": ["local", "transformer_engine"],
-    "activation_func": ["gelu"],
+    "activation_func": ["gelu", "fast_gelu"],
     "params_dtype": ["bfloat16"],
     "autocast_dtype": ["bfloat16"],
     "pipeline_dtype": ["bfloat16"],

@@ -37,7 +37,7 @@ def by_squares(weight, halves=1):
     )
 
 
-def step(x, counts, probs, dy, weights, recipe, activation, clamp, offset):
+def step(x, counts, probs, dy, weights, recipe, activation, clamp, offset, softcaps=None):
     """As `oracle.step`. h, a and dh pass through the dtype of x before they are quantised."""
     gradients = E5M2 if recipe.endswith("hybrid") else E4M3
     halves, dtype = 2 if activation in oracle.GATED else 1, x.dtype
@@ -56,7 +56,7 @@ def step(x, counts, probs, dy, weights, recipe, activation, clamp, offset):
         w1, w2 = by_squares(weights["w1"][e], halves), by_squares(weights["w2"][e])
         b1, b2 = (weights[name][e].double() if name in weights else 0 for name in ("b1", "b2"))
         h = stored(by_rows(x_e, E4M3) @ w1.T + b1).requires_grad_()
-        a = oracle.activate(h, activation, clamp, offset) * p
+        a = oracle.activate(h, activation, clamp, offset, softcaps) * p
         out["y"][rows] = by_rows(stored(a), E4M3) @ w2.T + p.detach() * b2
 
         dh, dp = torch.autograd.grad(a, (h, p), by_rows(dy_e, gradients) @ w2)

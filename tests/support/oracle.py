@@ -4,11 +4,15 @@ import math
 
 import torch
 
-GATED = ("swiglu", "geglu", "quick_geglu")
+GATED = ("swiglu", "geglu", "quick_geglu", "tanh_geglu", "post_clamp_swiglu", "situ_glu")
 
 
 def _gelu(z):
     return 0.5 * z * (1 + torch.erf(z / math.sqrt(2)))
+
+
+def _tanh_gelu(z):
+    return 0.5 * z * (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
 
 
 FUNCTIONS = {
@@ -17,13 +21,24 @@ FUNCTIONS = {
     "quick_geglu": lambda z: z * torch.sigmoid(1.702 * z),
     "gelu": _gelu,
     "squared_relu": lambda z: torch.relu(z) ** 2,
+    "tanh_geglu": _tanh_gelu,
+    "tanh_gelu": _tanh_gelu,
 }
+ACTIVATIONS = (*FUNCTIONS, "post_clamp_swiglu", "situ_glu")
 
 
-def activate(h, activation, clamp, linear_offset):
+def activate(h, activation, clamp, linear_offset, softcaps=None):
     if activation not in GATED:
         return FUNCTIONS[activation](h)
     gate, up = h.chunk(2, dim=-1)
+    if activation == "situ_glu":
+        beta1, beta2 = softcaps or (4, 25)
+        up = beta2 * torch.tanh(up / beta2) if beta2 else up
+        return beta1 * torch.tanh(gate / beta1) * torch.sigmoid(gate) * (up + linear_offset)
+    if activation == "post_clamp_swiglu":
+        limit = clamp or math.inf
+        silu = gate * torch.sigmoid(gate)
+        return silu.clamp(max=limit) * (up.clamp(-limit, limit) + linear_offset)
     if clamp is not None:
         gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
     return FUNCTIONS[activation](gate) * (up + linear_offset)
@@ -38,7 +53,8 @@ def experts(x, counts, probs, w1, w2, b1=None, b2=None, interleave=None, **optio
         if interleave:
             blocks = h.split(interleave, dim=1)
             h = torch.cat([*blocks[::2], *blocks[1::2]], dim=1)
-        y = (activate(h, activation, clamp, options.get("offset", 0)) * p) @ w2[e].T
+        a = activate(h, activation, clamp, options.get("offset", 0), options.get("softcaps"))
+        y = (a * p) @ w2[e].T
         outputs.append(y if b2 is None else y + p * b2[e])
         start += count
     return torch.cat([*outputs, x.new_zeros(len(x) - start, x.shape[1])])

@@ -12,7 +12,7 @@ from tests.support import cases
 
 
 def reasons_against(activation="swiglu", clamp=None, linear_offset=0.0, dtype=None, **options):
-    activation = Activation.named(activation, clamp, linear_offset)
+    activation = Activation.named(activation, clamp, linear_offset, options.get("softcaps"))
     sizes = (options.get("size", 32), options.get("size", 24))
     dtype = dtype or torch.float32
     problem = Problem(4, *sizes, activation, dtype, cases.DEVICE, Recipe.named(options.get("fp8")))

@@ -74,6 +74,7 @@ def native_module(source, cublas):
     for forward, backward, function in (
         ("swiglu", "dswiglu", lambda h: oracle.activate(h, "swiglu", None, 0)),
         ("clamped_swiglu", "clamped_dswiglu", _clamped_swiglu),
+        ("situglu", "dsituglu", lambda h, *caps: oracle.activate(h, "situ_glu", None, 0, caps)),
         ("srelu", "dsrelu", oracle.FUNCTIONS["squared_relu"]),
     ):
         _add_activation(native, forward, backward, function)

@@ -62,7 +62,7 @@ def token_gemm(
     activation: Activation,
     gathers: bool = False,
 ) -> Kernel:
-    flags = _cpp(activation.gated, activation.clamp is not None)
+    flags = _cpp(activation.gated, bool(activation.clamp or activation.up_softcap))
     activation_type = f"ActivationOf<Function::{activation.function.upper()}, {flags}>"
     op, last = {
         "fc1_forward": ("Fc1Forward", activation_type),

@@ -1,5 +1,6 @@
 """The kernel interface in terms of CUDA launches: eight for a whole step, whatever E is."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,7 +42,9 @@ class CudaKernels(Unquantised):
         self.fuses_gather = fuses_gather()
         activation = problem.activation
         self.halves = activation.halves
-        self.clamp_and_offset = (activation.clamp or 0.0, activation.linear_offset)
+        gate = activation.gate_clamp or activation.gate_softcap or math.inf
+        up = activation.clamp or activation.up_softcap or math.inf
+        self.activation_fields = (gate, 1 / gate, up, 1 / up, activation.linear_offset)
 
     def resized(self, problem: Problem, num_sms: int) -> Self:
         return type(self)(problem, self.tiles, num_sms, self.driver)
@@ -72,7 +75,7 @@ class CudaKernels(Unquantised):
         if rows:
             arguments = self._token_gemm("fc1_forward", groups, x, fc1)
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
-            arguments.fields((probs,), "ff", *self.clamp_and_offset)
+            arguments.fields((probs,), "5f", *self.activation_fields)
             self._launch_token_gemm("fc1_forward", probs, arguments, isinstance(x, Gathered))
         return h, a
 
@@ -101,7 +104,7 @@ class CudaKernels(Unquantised):
         arguments = self._token_gemm("fc2_dgrad", groups, dy, fc2)
         arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
         arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
-        arguments.fields((probs, partials), "iff", rows, *self.clamp_and_offset)
+        arguments.fields((probs, partials), "i5f", rows, *self.activation_fields)
         self._launch_token_gemm("fc2_dgrad", probs, arguments, isinstance(dy, Gathered))
 
         summing = kernel.probs_grad(probs.dtype)

@@ -30,9 +30,9 @@ def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport
 def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
     """What any model needs, with probabilities and gradients in fp32 or in its own dtype."""
     activations = [Activation.named(name) for name in ACTIVATIONS]
-    activations += [
-        Activation.named(name, 1.0) for name, (_, gated) in ACTIVATIONS.items() if gated
-    ]
+    clamped = [each.name for each in activations if each.gated and not each.gate_softcap]
+    activations += [Activation.named(name, clamp=1.0) for name in clamped]
+    activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
     either = (torch.float32, dtype)
     steps = itertools.product(
         built_in_tiles(arch), activations, [dtype], either, either, (False, True)

@@ -24,13 +24,19 @@ class Feature(NamedTuple):
     needed: Callable[[Activation, Needs], bool]
 
 
+_OPERATIONS = {
+    "swiglu": "ScaledClampedQGeGLU",
+    "quick_geglu": "ScaledClampedQGeGLU",
+    "situ_glu": "ScaledSiTUGLU",
+    "squared_relu": "ScaledSReLU",
+}
+
+
 def operation_for(activation: Activation) -> str | None:
-    """TE's name for the activation times the probabilities. Its GELU is the tanh form: not ours."""
+    """TE's name for the activation times the probabilities."""
     if activation == Activation.named("swiglu"):
         return "ScaledSwiGLU"
-    clamped = "ScaledClampedQGeGLU"
-    names = {"silu": clamped, "quick_gelu": clamped, "squared_relu": "ScaledSReLU"}
-    return names.get(activation.function)
+    return _OPERATIONS.get(activation.name)
 
 
 def _runs_on(operation: str) -> Callable[[Activation, Needs], bool]:
@@ -71,6 +77,7 @@ FEATURES = (
         lambda act, _: operation_for(act) == "ScaledClampedQGeGLU" and act.linear_offset != 1,
     ),
     Feature("squared_relu", "2.17", "ScaledSReLU", _runs_on("ScaledSReLU")),
+    Feature("situ_glu", "2.20", "ScaledSiTUGLU", _runs_on("ScaledSiTUGLU")),
 )
 
 # Limits of the native grouped GEMM that reads the counts on the device.
@@ -119,8 +126,11 @@ def _missing_features(te: Installed, problem: Problem, needs: Needs) -> Iterator
 
 def _ignored_settings(problem: Problem, needs: Needs) -> Iterator[str]:
     """What no release of TE would do as asked."""
-    if operation_for(problem.activation) is None:
-        yield "gelu and geglu use the erf form, and TE has only the tanh form"
+    activation = problem.activation
+    if operation_for(activation) is None:
+        yield f"TE has no {activation.name} that it scales by the probabilities"
+    if activation.gate_softcap and (activation.linear_offset or not activation.up_softcap):
+        yield "TE's situ_glu needs both soft caps, and has no linear_offset"
     if problem.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         yield f"needs bfloat16, float16 or float32, not {problem.dtype}"
     try:

@@ -153,4 +153,6 @@ def _scaled(ops: Any, build: Build) -> nn.Module:
         options["alpha"] = QUICK_GELU_SLOPE if activation.function == "quick_gelu" else 1.0
         if activation.linear_offset != 1:  # at which it is fixed before 2.17
             options["glu_linear_offset"] = activation.linear_offset
+    if name == "ScaledSiTUGLU":
+        options |= {"beta1": activation.gate_softcap, "beta2": activation.up_softcap}
     return getattr(ops, name)(**options)

@@ -84,9 +84,13 @@ def test_sums_longer_than_the_pipelines_and_more_tiles_than_programs(backend, re
     assert_equal(results(layer, batch), first)
 
 
-@pytest.mark.parametrize("activation", oracle.FUNCTIONS)
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
 def test_activations(backend, activation):
-    limits = {"clamp": 0.4, "linear_offset": 1.0} if activation == "quick_geglu" else {}
+    limits = {
+        "quick_geglu": {"clamp": 0.4, "linear_offset": 1.0},
+        "post_clamp_swiglu": {"clamp": 0.4},
+        "situ_glu": {"softcaps": (0.5, 0.8)},
+    }.get(activation, {})
     layer = make_layer(backend, 2, activation=activation, dtype=BF16, **limits)
     check_step(layer, make_batch(layer, [21, 9], surplus=3))
 

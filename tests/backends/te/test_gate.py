@@ -91,7 +91,7 @@ def test_every_reason_is_given(install):
     ("case", "reason"),
     [
         ({}, ""),
-        ({"activation": "geglu"}, "only the tanh form"),
+        ({"activation": "geglu"}, "TE has no geglu"),
         ({"dtype": torch.float64}, "not torch.float64"),
         ({"hidden": 100}, "hidden_size to be a multiple of 8, not 100"),
         ({"graphed": True}, "make_graphed"),

@@ -37,6 +37,7 @@ def auto_layer(experts=4, **options):
     layer.oracle_options = {
         "activation": options.get("activation", "swiglu"),
         "offset": options.get("linear_offset", 0),
+        "softcaps": options.get("softcaps"),
     }
     return layer
 
@@ -61,6 +62,7 @@ def test_each_feature_is_there_from_the_release_that_the_table_names():
         ({"activation": "quick_geglu", "linear_offset": 1}, 15, "clamp or an offset"),
         ({"activation": "quick_geglu"}, 17, "linear_offset other than 1"),
         ({"activation": "squared_relu"}, 17, "squared_relu"),
+        ({"activation": "situ_glu", "softcaps": (0.5, 0.8)}, 20, "situ_glu"),
     ],
     ids=str,
 )
@@ -74,6 +76,23 @@ def test_a_feature_runs_or_the_reason_is_right_and_the_fallback_trains(options, 
     assert layer.backend_name == ("te" if minor <= MINOR else "torch")
     layer.register_full_backward_hook(lambda *_: layer.backward_dw())
     check_step(layer, make_batch(layer, [5, 0, 9, 3]))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"activation": "tanh_geglu"}, "TE has no tanh_geglu"),
+        ({"activation": "tanh_gelu"}, "TE has no tanh_gelu"),
+        ({"activation": "post_clamp_swiglu", "clamp": 7}, "TE has no post_clamp_swiglu"),
+        ({"activation": "situ_glu", "softcaps": (4, None)}, "needs both soft caps"),
+        ({"activation": "situ_glu", "linear_offset": 1}, "has no linear_offset"),
+    ],
+    ids=str,
+)
+def test_an_activation_that_no_release_has_is_refused_by_name(options, reason):
+    with pytest.raises(ValueError, match=reason):
+        auto_layer(backend="te", **options)
+    assert auto_layer(**options).backend_name == "torch"
 
 
 def test_auto_takes_cuda_on_hopper_and_te_elsewhere(capsys, caplog):
