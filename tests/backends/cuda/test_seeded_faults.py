@@ -182,6 +182,9 @@ FURTHER = {
         "w1: relative error",
         scenario=gathered_tiles,
     ),
+    "a wgrad that keeps its first step's tokens": Fault(
+        "hopper.cuh", drop("share = next;"), "w1: relative error", scenario=gathered_tiles
+    ),
     "surplus rows left unwritten": Fault(
         "linear.cuh", drop("ptx::store(out + i, Words{});"), "y: relative error nan"
     ),

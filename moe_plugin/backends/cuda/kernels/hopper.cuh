@@ -187,26 +187,35 @@ class HopperLoop {
 
   // No stage fills without these threads, so the consumers keep them up with the queue.
   DEVICE void gather() const {
-    const int thread = ptx::thread() % GATHERERS;
+    // A wgrad sums over its rows, so each step has others, and its boxes lie side by side.
+    constexpr bool NEW_ROWS_EACH_STEP = Gemm::LEFT == Major::MN;
+    constexpr int BOXES_ACROSS = NEW_ROWS_EACH_STEP ? GATHERED_BOXES : 1;
+    using Share = GatheredShare<GATHERED_BOXES / BOXES_ACROSS * BOX, BOXES_ACROSS, GATHERERS>;
+    const u32 thread = u32(ptx::thread()) % GATHERERS;
     Cursor at(0);
     for (int i = 0;; ++i) {
       const Tile tile = read(i).tile;
       if (!tile.steps) return;
+      Share share(first_gathered_box(tile, 0), thread);
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, at.advance()) {
+        // The map is read a step ahead, so that no copy waits for it.
+        const Share next =
+            NEW_ROWS_EACH_STEP ? Share(first_gathered_box(tile, step + 1), thread) : share;
         ptx::wait(barrier(EMPTY, at.stage), !at.parity);
-#pragma unroll 1
-        for (int box = 0; box < GATHERED_BOXES; ++box) {
-          const u32 to =
-              (GATHERS_LEFT ? left_boxes(at.stage) : right_boxes(at.stage)) + box * BOX_BYTES;
-          if constexpr (GATHERS_LEFT)
-            copy_rows<BOX, GATHERERS>(to, op.gemm.left_box(tile, box, step), thread);
-          else
-            copy_rows<BOX, GATHERERS>(to, op.gemm.right_box(tile, box, step), thread);
-        }
+        const u32 to = GATHERS_LEFT ? left_boxes(at.stage) : right_boxes(at.stage);
+        share.copy(to, first_gathered_box(tile, step), thread);
         ptx::arrive_after_copies(barrier(FULL, at.stage));
+        share = next;
       }
     }
+  }
+
+  DEVICE auto first_gathered_box(const Tile& tile, int step) const {
+    if constexpr (GATHERS_LEFT)
+      return op.gemm.left_box(tile, 0, step);
+    else
+      return op.gemm.right_box(tile, 0, step);
   }
 
   DEVICE void consume(int warp) const {

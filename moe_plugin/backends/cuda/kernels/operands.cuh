@@ -36,8 +36,9 @@ struct GatheredView {
   DEVICE GatheredView from(int row, int column) const {
     return {source + row, origin + column, rows - row, columns - column, stride};
   }
+  DEVICE int token(int row) const { return has_row(row) ? ptx::load(source + row) : 0; }
   DEVICE T* pointer(int row, int column) const {
-    return origin + i64(has_row(row) ? ptx::load(source + row) : 0) * stride + column;
+    return origin + i64(token(row)) * stride + column;
   }
   DEVICE bool has_row(int row) const { return row < rows; }
   DEVICE bool contains(int row, int column) const { return has_row(row) && column < columns; }
@@ -98,7 +99,7 @@ template <int ROWS, int COPIERS, template <class> class AnyView, class T>
 DEVICE void copy_rows(u32 to, const AnyView<T>& from, int thread) {
   const int chunk = thread % 8, column = chunk * 16 / sizeof(T);
   // Each gathered row in flight takes registers for its address, and there are few to spare.
-  constexpr int UNROLL = SAME<AnyView<T>, View<T>> ? ROWS : COPIERS < 128 ? 4 : 1;
+  constexpr int UNROLL = SAME<AnyView<T>, View<T>> ? ROWS : 1;
 #pragma unroll UNROLL
   for (int first = 0; first < ROWS; first += COPIERS / 8) {
     const int row = first + thread / 8;
@@ -106,3 +107,35 @@ DEVICE void copy_rows(u32 to, const AnyView<T>& from, int thread) {
                     from.contains(row, column));
   }
 }
+
+// One thread's share of ROWS gathered rows that are BOXES wide: the same chunk of each box, in
+// every eighth row. It holds those rows' tokens, so a row's address is one multiply-add, and all
+// else is a constant offset.
+template <int ROWS, int BOXES, int COPIERS>
+class GatheredShare {
+  static_assert(COPIERS == 8 * 8, "rows eight apart have the same swizzle");
+  u32 tokens[ROWS / 8];
+
+ public:
+  template <class T>
+  DEVICE GatheredShare(const GatheredView<T>& from, u32 thread) {
+    const GatheredView<T> mine = from.from(thread / 8, 0);
+#pragma unroll
+    for (int i = 0; i < ROWS / 8; ++i) tokens[i] = mine.token(8 * i);
+  }
+
+  // Starts the copies. `from` has the rows that this was made with, from any column on.
+  template <class T>
+  DEVICE void copy(u32 to, const GatheredView<T>& from, u32 thread) const {
+    const GatheredView<T> mine = from.from(thread / 8, thread % 8 * 16 / sizeof(T));
+    const u32 first = swizzled(to, thread / 8, thread % 8), pitch = from.stride * sizeof(T);
+#pragma unroll
+    for (int i = 0; i < ROWS / 8; ++i) {
+      const char* const row = reinterpret_cast<const char*>(mine.origin) + u64(tokens[i]) * pitch;
+#pragma unroll
+      for (int box = 0; box < BOXES; ++box)
+        ptx::copy_async(first + 8 * i * ROW_BYTES + box * BOX_BYTES, row + box * ROW_BYTES,
+                        mine.contains(8 * i, box * BOX));
+    }
+  }
+};
