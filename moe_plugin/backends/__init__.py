@@ -122,13 +122,18 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
         engine = SixGemms(name, kernels)
         if name != "torch" and problem.device.type == "cuda":
             failure = self_check.failure_apart(name, _LOADERS[name], kernels)
+            if name == "cuda" and not failure:
+                from moe_plugin.backends.cuda.gather_choice import choose_gather
+
+                remark = choose_gather(_LOADERS[name], kernels, needs.bias)
     if failure:
         reason = f"failed its self-check on {problem.device}: {failure}"
         if not named:
             logger.warning("The %s backend %s. The next backend takes its place.", name, reason)
         raise _DistrustedError(reason)
     if problem.interleave and name != "te":
-        remark = "with gate and up interleaved, it reorders fc1 and its gradient at every call"
+        reorders = "with gate and up interleaved, it reorders fc1 and its gradient at every call"
+        remark = f"{remark}; {reorders}" if remark else reorders
     return engine, remark
 
 

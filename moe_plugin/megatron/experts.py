@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_plugin.backends import Needs
 from moe_plugin.backends.engine import Engine, require_capturable
+from moe_plugin.backends.gpu.limits import forced_fused_gather
 from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.step import Routing
 from moe_plugin.errors import SettingError
@@ -93,8 +94,13 @@ class FusedExperts(GroupedMLP):
 
     @property
     def fuses_gather(self) -> bool:
-        """Whether the GEMMs read unsorted tokens where they lie, without a copy."""
-        return self._engine_to_come().mover.fuses_gather
+        """Whether the settings have the GEMMs read unsorted tokens where they lie.
+
+        A gather that is fused because it was timed faster does not count. This picks a dispatcher,
+        which must be the same on every rank and after every restart.
+        """
+        by_setting = bool(self._fp8 or forced_fused_gather())
+        return self._engine_to_come().mover.fuses_gather and by_setting
 
     def turn_off_fp8(self) -> None:
         if self._fp8:

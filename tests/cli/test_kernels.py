@@ -14,7 +14,7 @@ import torch
 
 from moe_plugin import GroupedMLP
 from moe_plugin.backends.cuda import compiler
-from moe_plugin.backends.cuda.kernel import SOURCES, weight_gemm
+from moe_plugin.backends.cuda.kernel import SOURCES, kernels_of_a_step, weight_gemm
 from moe_plugin.backends.cuda.launch import CudaKernels
 from moe_plugin.backends.cuda.tiles import built_in_tiles, tiles_for
 from moe_plugin.backends.gpu.report import read_ptxas_log
@@ -114,6 +114,9 @@ def test_cuda_all_fills_the_cache_for_any_model(arch):
         with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
             step_on(cached, layer, x, torch.tensor([1, 2]), torch.empty(3, dtype=probs))
         assert len(launched) == 8
+    fused = kernels_of_a_step(tiles, cached.problem.activation, BF16, BF16, BF16, True, True)
+    with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
+        assert all(compiler.compiled(kernel, arch) for kernel in fused)  # it may be timed faster
 
 
 def test_a_serialised_wgmma_would_be_reported(tmp_path):

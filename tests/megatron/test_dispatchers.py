@@ -1,11 +1,13 @@
 """Routing in the experts against Megatron's own dispatchers and experts, on real ranks."""
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
 import torch
 
+from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.megatron.versions import megatron_at_least
 from tests.support import deepep, exhaustive
 from tests.support.gpt_job import Job, experts_of, gpt
@@ -112,6 +114,22 @@ def overlap_1f1b(settings):
 def test_the_1f1b_overlap_keeps_megatrons_copy_where_it_frees_the_tokens(settings, copy):
     for copies in on_ranks(2, overlap_1f1b, settings):
         assert (copy in copies) != megatron_at_least("0.20.1")
+
+
+def gather_that_picks_the_dispatcher():
+    found = []
+    for forced in ("", "1"):
+        with (
+            mock.patch.dict(os.environ, MOE_PLUGIN_FUSED_GATHER=forced),
+            mock.patch.object(TorchKernels, "fuses_gather", True),
+            moe_layer({"backend": "torch"}) as layer,
+        ):
+            found.append(layer.experts.fuses_gather)
+    return found
+
+
+def test_a_gather_that_one_rank_timed_faster_does_not_pick_its_dispatcher():
+    assert on_ranks(1, gather_that_picks_the_dispatcher) == [[False, True]]
 
 
 def slots_given_to_the_experts():

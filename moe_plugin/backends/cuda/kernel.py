@@ -8,7 +8,6 @@ import torch
 
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda.tiles import Tile, Tiles
-from moe_plugin.backends.gpu.limits import fuses_gather
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -93,12 +92,13 @@ def kernels_of_a_step(
     probs: torch.dtype,
     grad: torch.dtype,
     routed: bool = False,
+    fuses_gather: bool = False,
 ) -> list[Kernel]:
     """What `CudaKernels` launches when all parameter gradients go to tensors of dtype `grad`."""
     kernels = [PLAN, probs_grad(probs)]
     kernels += [move(name, dtype) for name in ("gather", "combine") if routed]
     for name, tile in tiles._asdict().items():
-        gathers = routed and fuses_gather() and name in _GATHERED
+        gathers = routed and fuses_gather and name in _GATHERED
         scale = torch.float32 if name in ("fc1_dgrad", "fc1_wgrad") else probs  # they take none
         if name.endswith("wgrad"):
             kernels.append(weight_gemm(name, tile, dtype, scale, grad, grad, gathers))

@@ -12,7 +12,7 @@ from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.driver import Driver
 from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
-from moe_plugin.backends.gpu.limits import device_counts, fuses_gather, wgrad_of_no_rows
+from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import Destination, Problem, Projection
 from moe_plugin.backends.preparation import Unquantised
@@ -39,7 +39,7 @@ class CudaKernels(Unquantised):
         self.tiles = tiles
         self.num_sms = num_sms
         self.driver = driver
-        self.fuses_gather = fuses_gather()
+        self.fuses_gather = bool(forced_fused_gather())  # until gather_choice.py decides
         activation = problem.activation
         self.halves = activation.halves
         gate = activation.gate_clamp or activation.gate_softcap or math.inf
@@ -47,7 +47,9 @@ class CudaKernels(Unquantised):
         self.activation_fields = (gate, 1 / gate, up, 1 / up, activation.linear_offset)
 
     def resized(self, problem: Problem, num_sms: int) -> Self:
-        return type(self)(problem, self.tiles, num_sms, self.driver)
+        kernels = type(self)(problem, self.tiles, num_sms, self.driver)
+        kernels.fuses_gather = self.fuses_gather
+        return kernels
 
     def group(self, counts: Tensor, num_rows: int) -> PlannedGroups:
         experts = self.problem.num_experts

@@ -15,6 +15,7 @@ from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.cuda.compiler import compiled
 from moe_plugin.backends.cuda.kernel import Kernel, kernels_of_a_step
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, built_in_tiles, tiles_for
+from moe_plugin.backends.gpu.limits import forced_fused_gather
 from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
 from moe_plugin.backends.interface import Problem
 
@@ -22,20 +23,19 @@ from moe_plugin.backends.interface import Problem
 def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport]:
     """A training step with fp32 probabilities that adds into fp32 `main_grad`."""
     types = (problem.dtype, torch.float32, torch.float32)
-    return _reports(
-        kernels_of_a_step(tiles_for(arch, problem), problem.activation, *types, routed), arch
-    )
+    tiles, fused = tiles_for(arch, problem), bool(forced_fused_gather())
+    return _reports(kernels_of_a_step(tiles, problem.activation, *types, routed, fused), arch)
 
 
 def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
-    """What any model needs, with probabilities and gradients in fp32 or in its own dtype."""
+    """What any model needs: either gather, with probabilities and gradients in fp32 or `dtype`."""
     activations = [Activation.named(name) for name in ACTIVATIONS]
     clamped = [each.name for each in activations if each.gated and not each.gate_softcap]
     activations += [Activation.named(name, clamp=1.0) for name in clamped]
     activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
     either = (torch.float32, dtype)
     steps = itertools.product(
-        built_in_tiles(arch), activations, [dtype], either, either, (False, True)
+        built_in_tiles(arch), activations, [dtype], either, either, [True], (False, True)
     )
     return _reports([*dict.fromkeys(k for step in steps for k in kernels_of_a_step(*step))], arch)
 
@@ -47,7 +47,7 @@ def _reports(kernels: list[Kernel], arch: str) -> list[KernelReport]:
         # These kernels call nothing, so a stack frame is an array left in local memory: as bad.
         spill_bytes = max(spill_bytes, *map(int, re.findall(r"(\d+) bytes stack frame", log)))
         shared = (kernel.shared_bytes, SHARED_LIMITS[arch])
-        instructions = notable_instructions(_disassembled(cubin))
+        instructions = notable_instructions(disassembled(cubin))
         return KernelReport(
             kernel.name, arch, registers, spill_bytes, *shared, instructions, warnings
         )
@@ -56,7 +56,7 @@ def _reports(kernels: list[Kernel], arch: str) -> list[KernelReport]:
         return list(pool.map(report, kernels))
 
 
-def _disassembled(cubin: bytes) -> str:
+def disassembled(cubin: bytes, *options: str) -> str:
     """Empty if neither Triton nor a CUDA toolkit supplies a disassembler."""
     triton = find_spec("triton")
     packages = triton.submodule_search_locations or [] if triton else []
@@ -67,4 +67,5 @@ def _disassembled(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run([program, "-c", file.name], capture_output=True, text=True).stdout
+        command = [program, "-c", *options, file.name]
+        return subprocess.run(command, capture_output=True, text=True).stdout

@@ -41,9 +41,10 @@ def usable_sms(num_sms: int) -> int:
     return num_sms - int(margin)
 
 
-def fuses_gather() -> bool:
-    """It becomes the default on a chip once it has been measured faster there, as on none yet."""
-    switch = os.environ.get(_FUSED_GATHER) or "0"
+def forced_fused_gather() -> bool | None:
+    """Whether the GEMMs must gather or must not, or None if the user has not said."""
+    if not (switch := os.environ.get(_FUSED_GATHER)):
+        return None
     require_choice(_FUSED_GATHER, switch, ("0", "1"))
     return switch == "1"
 

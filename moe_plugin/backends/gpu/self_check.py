@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.errors import RunError, SettingError, quoted
 
 Loader = Callable[[Problem, bool], AnyKernels]
+Trial = Callable[[Any], str]  # It is given the kernels, and must be picklable.
 
 # Enough to import torch from a busy file system, and well within NCCL's ten minutes.
 TIME_LIMIT = 240
@@ -27,11 +29,11 @@ _SWITCH = "MOE_PLUGIN_SELF_CHECK"
 _COMPILERS = ("triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 
 
-class _NoVerdictError(Exception):
+class NoVerdictError(Exception):
     """The trial did not finish, which may be the machine's fault and not the kernels'."""
 
 
-class _CrashError(_NoVerdictError):
+class CrashError(NoVerdictError):
     """Unlike a hang, it leaves time for another."""
 
 
@@ -48,7 +50,7 @@ def failure_here(engine: Engine, count_alignment: int, bias: bool, delay: bool) 
         return None
     from moe_plugin.backends.gpu.trial import difference_in_library
 
-    _refuse_during_capture(engine.problem)
+    refuse_during_capture(engine.problem)
     try:
         return difference_in_library(engine, count_alignment, bias, delay) or None
     except Exception as error:
@@ -62,14 +64,12 @@ def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
     """
     if not is_on():
         return None
-    problem, sources = kernels.problem, cache.digest_of_sources(Path(__file__).parents[1])
-    subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles, kernels.fuses_gather)
-    entry = cache.entry_name(f"verdict-{name}", _machine(problem.device), sources, *subject)
+    problem, entry = kernels.problem, entry_about(kernels, f"verdict-{name}")
     if (verdict := cache.read(entry)) is None:
-        _refuse_during_capture(problem)
+        refuse_during_capture(problem)
         try:
             verdict = _run_trials(load, problem)
-        except _NoVerdictError as error:  # not cached: the next start tries again
+        except NoVerdictError as error:  # not cached: the next start tries again
             return f"{error} (where a GPU takes only one process, set {_SWITCH}=0)"
         cache.write(entry, verdict)
     if not verdict:
@@ -77,7 +77,14 @@ def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
     return f"{verdict.decode()} (to try again, delete {cache.folder() / entry})"
 
 
-def _refuse_during_capture(problem: Problem) -> None:
+def entry_about(kernels: AnyKernels, label: str, *further: object) -> str:
+    """The cache's name for a finding about these kernels, at any size, on their GPU."""
+    problem, sources = kernels.problem, cache.digest_of_sources(Path(__file__).parents[1])
+    subject = (problem.dtype, problem.activation, problem.fp8, kernels.tiles, kernels.fuses_gather)
+    return cache.entry_name(label, _machine(problem.device), sources, *subject, *further)
+
+
+def refuse_during_capture(problem: Problem) -> None:
     if capture.is_capturing(problem.device):
         raise RunError(
             "The experts' first call is inside a CUDA graph's capture, where their backend cannot "
@@ -89,16 +96,23 @@ def _run_trials(load: Loader, problem: Problem) -> bytes:
     """A process that dies gets one more chance: a busy file system or GPU is enough to kill it."""
     try:
         return _run_trial(load, problem)
-    except _CrashError:
+    except CrashError:
         return _run_trial(load, problem)
 
 
 def _run_trial(load: Loader, problem: Problem) -> bytes:
     """What was wrong, which is empty if nothing was."""
+    from moe_plugin.backends.gpu.trial import difference_in_kernels
+
+    return run_apart(difference_in_kernels, load, problem, TIME_LIMIT)
+
+
+def run_apart(trial: Trial, load: Loader, problem: Problem, seconds: float) -> bytes:
+    """What the trial says of the kernels that another process loads."""
     # Files, not pipes: a process stuck in the driver may never close them.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         request, verdict, log = (Path(folder, name) for name in ("request", "verdict", "log"))
-        request.write_bytes(pickle.dumps((load, problem)))
+        request.write_bytes(pickle.dumps((trial, load, problem)))
         command = [sys.executable, "-P", "-m", "moe_plugin.backends.gpu.trial"]
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -109,9 +123,9 @@ def _run_trial(load: Loader, problem: Problem) -> bytes:
                 stderr=output,
             )
         try:
-            status = process.wait(TIME_LIMIT)
+            status = process.wait(seconds)
         except subprocess.TimeoutExpired:
-            raise _NoVerdictError(f"it did not finish in {TIME_LIMIT} seconds") from None
+            raise NoVerdictError(f"it did not finish in {seconds} seconds") from None
         finally:
             process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -120,7 +134,7 @@ def _run_trial(load: Loader, problem: Problem) -> bytes:
             lines = log.read_text(errors="replace").strip().splitlines()
             errors = [line for line in lines if "Error" in line.partition(":")[0]]
             last = (errors or lines or ["no message"])[-1]
-            raise _CrashError(f"its process ended with status {status}: {last}")
+            raise CrashError(f"its process ended with status {status}: {last}")
         return verdict.read_bytes()
 
 

@@ -128,7 +128,7 @@ def _step(
         return [Projection(each(*shape), each(shape[0]) if bias else None) for shape in shapes]
 
     weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
-    into = Destinations(*map(_added_to, grads))
+    into = Destinations(*map(added_to, grads))
     padding = max(_PADDING, math.gcd(*counts))  # aligned counts come in aligned buffers
     shape: tuple[int, ...] = (sum(counts) + padding,)
     choices = torch.tensor(counts, device="cpu")
@@ -153,7 +153,7 @@ def _step(
     return {name: value.cpu().float() for name, value in results if isinstance(value, Tensor)}
 
 
-def _added_to(grads: Projection) -> ProjectionDestinations:
+def added_to(grads: Projection) -> ProjectionDestinations:
     return ProjectionDestinations(
         *(None if each is None else Destination(each, True) for each in grads)
     )
@@ -161,11 +161,11 @@ def _added_to(grads: Projection) -> ProjectionDestinations:
 
 def main(request: Path, verdict: Path) -> None:
     torch.set_num_threads(1)  # every rank of the machine may be doing this
-    load, problem = pickle.loads(request.read_bytes())
+    trial, load, problem = pickle.loads(request.read_bytes())
     if problem.device.type == "cuda":
         torch.cuda.set_device(problem.device)
     # Whole or absent, because an empty verdict is a pass.
-    replace_file(verdict, difference_in_kernels(load(problem, True)).encode())
+    replace_file(verdict, trial(load(problem, True)).encode())
 
 
 if __name__ == "__main__":

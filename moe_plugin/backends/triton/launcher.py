@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.gpu.limits import device_counts, fuses_gather
+from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather
 from moe_plugin.backends.gpu.slots import aligned, bias_slots
 from moe_plugin.backends.interface import Problem, Projection
 from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
@@ -46,7 +46,8 @@ class Launcher(Generic[B]):
         self.tiles = tiles
         self.num_sms = num_sms
         self.dispatch = dispatch
-        self.fuses_gather = bool(problem.fp8) or fuses_gather()  # FP8 passes over its rows anyway
+        # FP8 passes over its rows anyway.
+        self.fuses_gather = bool(problem.fp8 or forced_fused_gather())
         self.bound = self.bind(problem, tiles)
 
     def resized(self, problem: Problem, num_sms: int) -> Self:

@@ -95,7 +95,7 @@ def test_resized_kernels_and_their_original_each_keep_their_own_sizes(variant):
 @pytest.mark.parametrize(
     ("name", "fp8"), [("cuda", None), ("triton", None), ("triton", "blockwise")]
 )
-def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path):
+def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path, caplog):
     problem = Problem(8, 2048, 768, CLAMPED, torch.bfloat16, DEVICE, Recipe.named(fp8))
     try:
         backends._LOADERS[name](problem, True)
@@ -103,6 +103,8 @@ def test_this_gpu_passes_in_a_process_of_its_own(name, fp8, tmp_path):
         pytest.skip(f"{name} {reason}")
     assert select_backend(name, problem).name == name
     assert list(tmp_path.glob(f"verdict-{name}-*"))
+    assert name != "cuda" or list(tmp_path.glob("gather-cuda-*"))
+    assert "fused gather failed" not in caplog.text
 
 
 def test_a_nan_fails():
@@ -184,16 +186,14 @@ def on_hopper_with(monkeypatch, **loaders):
 
 
 def test_a_trial_that_dies_once_is_run_again(monkeypatch):
-    trials = mock.Mock(side_effect=[self_check._CrashError("a stale file handle"), b""])
+    trials = mock.Mock(side_effect=[self_check.CrashError("a stale file handle"), b""])
     monkeypatch.setattr(self_check, "_run_trial", trials)
     assert failure_of(faulty_backends.sound) is None
 
 
 def test_one_rank_of_many_never_falls_to_torch(monkeypatch):
     on_hopper_with(monkeypatch, cuda=faulty_backends.sound, triton=faulty_backends.sound)
-    monkeypatch.setattr(
-        self_check, "_run_trial", mock.Mock(side_effect=self_check._CrashError("x"))
-    )
+    monkeypatch.setattr(self_check, "_run_trial", mock.Mock(side_effect=self_check.CrashError("x")))
     assert select_backend("auto", ON_GPU).name == "torch"
     shared_engine.cache_clear()
     monkeypatch.setattr(backends.distributed, "is_initialized", lambda: True)

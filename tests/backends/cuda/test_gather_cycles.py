@@ -1,0 +1,108 @@
+"""The fused gather must issue a step's copies faster than the tensor cores multiply them.
+
+The cycles are counted in the machine code, as the stalls that the assembler writes into each
+instruction. They leave out waits for memory, and for other warps.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.cuda import compiler
+from moe_plugin.backends.cuda.kernel import kernels_of_a_step
+from moe_plugin.backends.cuda.report import disassembled
+from moe_plugin.backends.cuda.tiles import BOX, TILE_M, built_in_tiles
+from moe_plugin.backends.gpu.report import read_ptxas_log
+from tests.support import exhaustive
+from tests.support.training import ROOT
+
+CUDA_12 = os.environ.get("MOE_PLUGIN_TEST_CUDA_12")
+[TILES] = built_in_tiles("sm_90")
+PRODUCTS_A_CYCLE = 2048  # of one SM's tensor cores, in 16 bits
+ELEMENTS_A_COPY = 64 * 8  # two warps, and 16 bytes for each thread
+LABEL_OR_INSTRUCTION = re.compile(
+    r"^(\.L\w+):|/\*\w{4,}\*/\s+(.*?);\s*/\* 0x\w+ \*/\s*/\* (0x\w+) \*/", re.MULTILINE
+)
+
+
+def step_loop(machine_code):
+    """The instructions and stalls of the innermost loop around the copies' arrival."""
+    code, labels = [], {}
+    for label, text, second_word in LABEL_OR_INSTRUCTION.findall(machine_code):
+        if label:
+            labels[label] = len(code)
+        else:
+            code.append((text, int(second_word, 16) >> 41 & 15))
+    [arrival] = [i for i, (text, _) in enumerate(code) if "ARRIVES.LDGSTSBAR" in text]
+    for end in range(arrival, len(code)):
+        branch = re.search(r"BRA .*`\((\S+)\)", code[end][0])
+        if branch and labels[branch[1]] <= arrival:
+            return code[labels[branch[1]] : end + 1]
+    raise AssertionError("the arrival is in no loop")
+
+
+def counted():
+    types = (torch.bfloat16, torch.float32, torch.float32)
+    found = {}
+    for kernel in kernels_of_a_step(TILES, Activation.named("swiglu"), *types, True, True):
+        if re.search("Gather::(LEFT|RIGHT)", kernel.source):
+            cubin, log = compiler.compiled(kernel, "sm_90")
+            loop = step_loop(disassembled(cubin, "-hex"))
+            _, spill_bytes, warnings = read_ptxas_log(log)
+            found[kernel.name] = {
+                "cycles": sum(stall for _, stall in loop),
+                "copies": sum("LDGSTS." in text for text, _ in loop),
+                "faults": [spill_bytes, *re.findall(r"[1-9]\d* bytes stack frame", log), *warnings],
+            }
+    return found
+
+
+def assert_it_keeps_up(found):
+    assert found.keys() == {"fc1_forward", "fc2_dgrad", "fc2_wgrad", "fc1_wgrad"}
+    for name, counts in found.items():
+        n = getattr(TILES, name).n
+        gathered = (n if name == "fc1_wgrad" else TILE_M) * BOX
+        # Every copy of a step is there, so no inner loop runs more often than it was counted.
+        assert counts["copies"] == gathered // ELEMENTS_A_COPY, found
+        assert counts["copies"] < counts["cycles"] < 0.6 * TILE_M * n * BOX / PRODUCTS_A_CYCLE, (
+            found
+        )
+        assert counts["faults"] == [0], found
+
+
+@pytest.mark.slow
+def test_the_gather_keeps_up():
+    assert_it_keeps_up(counted())
+
+
+ON_CUDA_12 = f"""
+import ctypes, json, sys
+from cuda.bindings import nvrtc
+
+# The bindings keep the NVRTC that they first find loaded, and torch would load its own.
+ctypes.CDLL("libnvrtc.so.12")
+_, major, minor = nvrtc.nvrtcVersion()
+assert sys.argv[1].startswith(f"{{major}}.{{minor}}."), (major, minor)
+
+from {__name__} import counted
+
+print(json.dumps(counted()))
+"""
+
+
+@pytest.mark.current
+@pytest.mark.skipif(not CUDA_12, reason="MOE_PLUGIN_TEST_CUDA_12 is unset; .ci/run sets it")
+@pytest.mark.parametrize("version", ["12.8.93", *map(exhaustive, ["12.3.107", "12.6.77"])])
+def test_it_keeps_up_under_cuda_12(version):
+    environment = os.environ | {
+        "PYTHONPATH": f"{CUDA_12}/bindings{os.pathsep}{ROOT}",
+        "LD_LIBRARY_PATH": f"{CUDA_12}/{version}/nvidia/cuda_nvrtc/lib",
+    }
+    output = subprocess.check_output([sys.executable, "-c", ON_CUDA_12, version], env=environment)
+    assert_it_keeps_up(json.loads(output))
