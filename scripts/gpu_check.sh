@@ -43,6 +43,7 @@ LAYER_TESTS=(tests/backends/{test_conformance,gpu/test_{real_sizes,bad_counts}}.
 LAYER_TESTS+=(tests/layer/test_graphs.py)
 SANITIZED='ragged_edges and per_expert or test_counts or test_main_grad and add'
 MOVES='(routed_edges or routed_step and per_expert) and (cuda_sm90 or triton_pointers and copied)'
+MOVES+=' or plain_forms_bits and a_map-70-45'
 LAYER_SHAPES='fine-grained qwen3-30b-ep16'
 
 out=gpu-check limit='' rehearse='' parts=()
@@ -133,7 +134,7 @@ run_part() {
       bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer ;;
     bench-liger | bench-sonicmoe) bench_of "$1" fine-grained --mode layer --backend auto --peer "$name" ;;
     bench-deepgemm) bench_of "$1" deepseek-v3 --fp8 blockwise --backend auto --peer deepgemm ;;
-    test-routed) pytest_of "test${sliver:+_routed_edges and torch} and not compiler" tests/backends/test_routing.py ;;
+    test-routed) pytest_of "test${sliver:+_routed_edges and torch} and not compile" tests/backends/test_{routing,sort}.py ;;
     bench-fp8) bench_of "$1" "deepseek-v3 qwen3-30b $(echo 2048x768x16x{4096,32768})" \
       --fp8 blockwise --backend auto --peer ;;
     bench-fp8-layer) bench_of "$1" deepseek-v3 --mode layer --fp8 blockwise --backend auto --peer ;;
@@ -157,9 +158,9 @@ run_part() {
     test-*) pytest_of "$name$sliver" "${LAYER_TESTS[@]}" ;;
     sanitize-cuda) wrapper=("${sanitizer[@]}")
       workers=0 pytest_of "cuda${sliver:- and ($SANITIZED)}" "${LAYER_TESTS[0]}" ;;
-    # The gather and the combine, as kernels of their own and with the gather inside the GEMMs.
+    # The sort, the gather and the combine, and the GEMMs that gather.
     sanitize-moves) wrapper=("${sanitizer[@]}")
-      workers=0 pytest_of "$MOVES${sliver:+ and one and slot}" tests/backends/test_routing.py ;;
+      workers=0 pytest_of "($MOVES)${sliver:+ and one and slot}" tests/backends/test_{routing,sort}.py ;;
   esac
   local seconds=${limit:-${LIMITS[$1]}}
   timeout --kill-after 2 "$seconds" "${wrapper[@]}" "$PYTHON" -u -m "${command[@]}"

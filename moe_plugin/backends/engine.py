@@ -54,16 +54,18 @@ class Saved(NamedTuple):
     h: Tensor | None  # None if the engine keeps it among its own
     x: Rows | None  # None if fc1 is frozen. In FP8, only the copy that the wgrad reads.
     row_map: RowMap | None = None  # if the call was routed
+    indices: Tensor | None = None  # each slot's expert, if it was routed by a map
     own: Sequence[Tensor] = ()  # further tensors, which only the engine understands
     memo: object = None  # the engine's state, which holds no activation
 
     def tensors(self) -> list[Tensor]:
         optional = (*buffers_of(self.h), *buffers_of(self.x), *(self.row_map or ()))
-        return [self.counts, self.probs, *optional, *self.own]
+        return [self.counts, self.probs, *optional, *buffers_of(self.indices), *self.own]
 
     def outline(self) -> "SavedOutline":
         x_form = None if self.x is None else type(self.x)
-        return SavedOutline(self.h is not None, x_form, self.row_map is not None, self.memo)
+        is_routed, has_indices = self.row_map is not None, self.indices is not None
+        return SavedOutline(self.h is not None, x_form, is_routed, has_indices, self.memo)
 
 
 class SavedOutline(NamedTuple):
@@ -72,6 +74,7 @@ class SavedOutline(NamedTuple):
     has_h: bool
     x_form: type[Rows] | None
     is_routed: bool
+    has_indices: bool
     memo: object
 
     def filled(self, tensors: Sequence[Tensor]) -> Saved:
@@ -86,7 +89,8 @@ class SavedOutline(NamedTuple):
         elif self.x_form is not None:
             x = take()
         row_map = RowMap(take(), take()) if self.is_routed else None
-        return Saved(counts, probs, h, x, row_map, [*remaining], self.memo)
+        indices = take() if self.has_indices else None
+        return Saved(counts, probs, h, x, row_map, indices, [*remaining], self.memo)
 
 
 class PendingWgrad(Protocol):

@@ -22,7 +22,7 @@ from typing_extensions import TypeVar
 
 from moe_plugin.backends.activation import Activation  # Older pickles look for it here.
 from moe_plugin.backends.fp8 import QuantisedTensor, Recipe
-from moe_plugin.backends.rows import Gathered, GroupedTensor, RowMap
+from moe_plugin.backends.rows import Gathered, GroupedTensor, Routing, RowMap, Sorted
 
 # One tensor per expert, indexed by expert: stacked along dimension 0, or held separately.
 ExpertTensors = Tensor | tuple[Tensor, ...]
@@ -110,6 +110,19 @@ class Mover(Protocol):
     """Moves rows between the order of the tokens and the order of the experts."""
 
     fuses_gather: bool  # whether the GEMMs read `Gathered` rows where they lie
+
+    def sort(self, routing: Routing, probs: Tensor | None, num_experts: int) -> Sorted:
+        """Sort the slots by expert, stably. Bad routing fails a device-side assertion.
+
+        A map's marks fill a token's slots in the order of the experts. Those with a probability of
+        zero come last, as far as there is room: a chosen probability can underflow, and padding to
+        capacity marks more than K experts.
+        """
+
+    def unsort(
+        self, values: Tensor, row_map: RowMap, indices: Tensor | None, num_experts: int
+    ) -> Tensor:
+        """Put each row's value where `sort` found its probability, with zeros elsewhere."""
 
     def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
         """Copy each token to its rows. Padding rows are unspecified."""

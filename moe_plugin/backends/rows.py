@@ -7,11 +7,42 @@ from torch import Tensor
 from moe_plugin.backends.fp8 import QuantisedTensor
 
 
+class Routing(NamedTuple):
+    """The experts of tokens that are not sorted, as a list for each token or as a map.
+
+    A list is `[T, K]`, with -1 for a dropped slot. A map is `[T, E]` booleans, like Megatron's
+    `routing_map`, and comes with `top_k`. The probabilities have the same shape.
+    """
+
+    indices: Tensor
+    most_rows: int | None = None  # a bound on the slots that are not dropped
+    top_k: int | None = None  # K, for a map
+
+    @property
+    def slots_shape(self) -> tuple[int, int]:
+        return self.indices.shape[0], self.top_k or self.indices.shape[1]
+
+    @property
+    def num_rows(self) -> int:
+        """Under `most_rows`, one padding row stays for the dropped slots to read."""
+        tokens, top_k = self.slots_shape
+        return tokens * top_k if self.most_rows is None else min(tokens * top_k, self.most_rows + 1)
+
+
 class RowMap(NamedTuple):
     """Which row each of a token's slots has. Both are int32."""
 
     source: Tensor  # [R]: a row's token. A padding row has one too.
     slots: Tensor  # [T, K]: a slot's row, or -1
+
+
+class Sorted(NamedTuple):
+    """The slots in the order of their experts. The dropped ones come last, as padding rows."""
+
+    row_map: RowMap
+    counts: Tensor  # [E], int64
+    probs: Tensor | None  # [R], with zeros in the padding rows
+    indices: Tensor | None  # [T, K]: the list that was made from a map
 
 
 class Gathered(NamedTuple):

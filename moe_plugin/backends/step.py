@@ -7,34 +7,33 @@ the host reads nothing.
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import Destinations, Dgrads, Engine, Request, Saved
-from moe_plugin.backends.rows import Gathered, RowMap
-
-
-class Routing(NamedTuple):
-    """The experts of tokens that are not sorted."""
-
-    indices: Tensor  # [T, K], with -1 for a dropped slot
-    most_rows: int | None = None  # a bound on the slots that are not dropped
+from moe_plugin.backends.rows import Gathered, Routing
 
 
 class Batch(NamedTuple):
-    """Rows `[R, H]` with `[R]` probabilities, or tokens `[T, H]` with `[T, K]`."""
+    """Rows `[R, H]` with `[R]` probabilities, or tokens `[T, H]` with `[T, K]` or `[T, E]`."""
 
     x: Tensor
     probs: Tensor
     assignment: Tensor | Routing  # each expert's count of rows, or each token's experts
 
+    @property
+    def num_rows(self) -> int:
+        _, probs, assignment = self
+        return assignment.num_rows if isinstance(assignment, Routing) else probs.numel()
+
 
 def forward(engine: Engine, request: Request, batch: Batch) -> tuple[Tensor, Saved]:
-    x, probs, counts, row_map = _sorted(engine, batch)
-    y, saved = engine.forward(request, x, probs, counts)
-    if row_map is None:
-        return y, saved
-    return engine.mover.combine(y, row_map), saved._replace(row_map=row_map)
+    x, probs, assignment = batch
+    if isinstance(assignment, Tensor):
+        return engine.forward(request, x, probs, assignment)
+    rows, probs, counts, indices = _sorted(engine, x, probs, assignment)
+    y, saved = engine.forward(request, rows, probs, counts)
+    saved = saved._replace(row_map=rows.row_map, indices=indices)
+    return engine.mover.combine(y, rows.row_map), saved
 
 
 def backward(
@@ -45,42 +44,22 @@ def backward(
         return engine.backward(request, dy, saved, into)
     dx, dp, wgrad = engine.backward(request, Gathered(dy, row_map), saved, into)
     dx = None if dx is None else engine.mover.combine(dx, row_map)
-    return Dgrads(dx, dp[row_map.slots], wgrad)  # Slot -1 reads the last row, which is padding.
+    dp = engine.mover.unsort(dp, row_map, saved.indices, engine.problem.num_experts)
+    return Dgrads(dx, dp, wgrad)
 
 
 def saved_again(engine: Engine, batch: Batch, h: Tensor) -> Saved:
     """What backward needs on a traceable engine, for a caller that has kept only h."""
-    x, probs, counts, row_map = _sorted(engine, batch)
-    return Saved(counts, probs, h, x, row_map)
+    x, probs, assignment = batch
+    if isinstance(assignment, Tensor):
+        return Saved(assignment, probs, h, x)
+    rows, probs, counts, indices = _sorted(engine, x, probs, assignment)
+    return Saved(counts, probs, h, rows, rows.row_map, indices)
 
 
 def _sorted(
-    engine: Engine, batch: Batch
-) -> tuple[Tensor | Gathered, Tensor, Tensor, RowMap | None]:
-    x, probs, assignment = batch
-    if isinstance(assignment, Tensor):
-        return x, probs, assignment, None
-    row_map, counts, order = sort_by_expert(assignment, engine.problem.num_experts)
-    return Gathered(x, row_map), probs.view(-1)[order], counts, row_map
-
-
-def sort_by_expert(routing: Routing, num_experts: int) -> tuple[RowMap, Tensor, Tensor]:
-    """Return the map, the counts, and each row's place among the flattened slots.
-
-    The sort is stable. An index out of range raises a device-side assertion.
-    """
-    indices, most_rows = routing
-    # The key is E for an index out of range and E + 1 for -1, so that both follow the live slots.
-    key_dtype = torch.int16 if num_experts < 2**15 - 2 else torch.int32  # fewer passes to sort
-    keys = indices.clamp(-2, num_experts).remainder_(num_experts + 2).to(key_dtype)
-    sorted_keys, order = keys.view(-1).sort(stable=True)
-    bounds = torch.arange(num_experts + 2, dtype=key_dtype, device=indices.device)
-    counts = torch.searchsorted(sorted_keys, bounds).diff()
-    torch._assert_async(counts[-1] == 0, "indices must be -1 or one of this layer's experts")
-
-    rows = torch.arange(len(order), dtype=torch.int32, device=indices.device)
-    slots = torch.empty_like(rows).scatter_(0, order, rows).view(indices.shape)
-    if most_rows is not None:  # One padding row stays, for the dropped slots to read.
-        order = order[: most_rows + 1]
-    source = order.div(max(indices.shape[1], 1), rounding_mode="floor").int()
-    return RowMap(source, slots.masked_fill_(keys >= num_experts, -1)), counts[:-1], order
+    engine: Engine, tokens: Tensor, probs: Tensor, routing: Routing
+) -> tuple[Gathered, Tensor, Tensor, Tensor | None]:
+    row_map, counts, by_row, indices = engine.mover.sort(routing, probs, engine.problem.num_experts)
+    assert by_row is not None
+    return Gathered(tokens, row_map), by_row, counts, indices

@@ -52,7 +52,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call
-        report_flops(engine.problem, batch.probs.numel(), fc1=1, fc2=1)
+        report_flops(engine.problem, batch.num_rows, fc1=1, fc2=1)
         y, saved = step.forward(engine, request, batch)
         ctx.save_for_backward(*saved.tensors())
         ctx.call, ctx.outline = call, saved.outline()

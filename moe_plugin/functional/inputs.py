@@ -22,8 +22,7 @@ def checked_batch(problem: Problem, batch: Batch) -> Batch:
     """
     x, probs, assignment = batch
     if isinstance(assignment, Routing):
-        x, indices, probs = _checked_routes(problem, x, assignment.indices, probs)
-        return Batch(x, probs, Routing(indices, assignment.most_rows))
+        return _checked_routes(problem, x, assignment, probs)
     x, probs = _checked_rows(problem, x, probs)
     return Batch(x, probs, _checked_counts(assignment, problem.num_experts, x.shape[0]))
 
@@ -56,9 +55,8 @@ def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, T
     return x.contiguous(), probs.contiguous()
 
 
-def _checked_routes(
-    problem: Problem, tokens: Tensor, indices: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _checked_routes(problem: Problem, tokens: Tensor, routing: Routing, weights: Tensor) -> Batch:
+    indices, top_k = routing.indices, routing.top_k
     _check_places(problem, tokens=tokens, indices=indices, weights=weights)
     if tokens.dim() != 2 or tokens.shape[1] != problem.hidden_size:
         raise ValueError(
@@ -69,10 +67,21 @@ def _checked_routes(
             f"indices has shape {tuple(indices.shape)} and weights {tuple(weights.shape)}; pass "
             f"both as [{len(tokens)}, top_k], with a row for each token."
         )
-    if indices.dtype not in (*_INTEGER_DTYPES, *_WIDE_UNSIGNED):
-        raise TypeError(f"indices is {indices.dtype}; pass integers, such as torch.int64.")
     if not weights.is_floating_point():
         raise TypeError(f"weights is {weights.dtype}; pass floating-point weights.")
+    if top_k is None:
+        routing = routing._replace(indices=_checked_indices(problem, indices))
+    elif indices.dtype != torch.bool or indices.shape[1] != problem.num_experts or top_k < 1:
+        raise ValueError(
+            f"The routing map is {indices.dtype} of shape {tuple(indices.shape)}, with top_k="
+            f"{top_k}; pass booleans for {problem.num_experts} experts, and a positive top_k."
+        )
+    return Batch(_in_dtype(problem, "tokens", tokens).contiguous(), weights.contiguous(), routing)
+
+
+def _checked_indices(problem: Problem, indices: Tensor) -> Tensor:
+    if indices.dtype not in (*_INTEGER_DTYPES, *_WIDE_UNSIGNED):
+        raise TypeError(f"indices is {indices.dtype}; pass integers, such as torch.int64.")
     indices = indices.long().contiguous()
     for extreme in (
         torch.stack(indices.aminmax()).tolist() if indices.is_cpu and indices.numel() else ()
@@ -82,7 +91,7 @@ def _checked_routes(
                 f"indices holds {extreme}; use 0 to {problem.num_experts - 1} for this layer's "
                 "experts, and -1 for a dropped slot."
             )
-    return _in_dtype(problem, "tokens", tokens).contiguous(), indices, weights.contiguous()
+    return indices
 
 
 def _check_places(problem: Problem, **tensors: Tensor) -> None:

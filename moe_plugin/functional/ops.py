@@ -31,20 +31,21 @@ class Plan(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     is_routed: bool
+    top_k: int | None = None  # if it is routed by a map
 
     def text(self) -> str:
         choice = self.choice._replace(activation=dataclasses.astuple(self.choice.activation))  # type: ignore[arg-type]
-        return json.dumps([choice, str(self.device), str(self.dtype), self.is_routed])
+        return json.dumps([choice, str(self.device), str(self.dtype), self.is_routed, self.top_k])
 
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Plan":
-        (backend, sizes, activation, needs, *others), device, dtype, is_routed = json.loads(text)
+        (backend, sizes, activation, needs, *others), device, dtype, *routing = json.loads(text)
         choice = EngineChoice(
             backend, tuple(sizes), Activation(*activation), Needs(*needs), *others
         )
         dtype = getattr(torch, dtype.removeprefix("torch."))
-        return Plan(choice, torch.device(device), dtype, is_routed)
+        return Plan(choice, torch.device(device), dtype, *routing)
 
     @property
     def problem(self) -> Problem:
@@ -55,8 +56,11 @@ class Plan(NamedTuple):
         return self.choice.engine_on(self.device, self.dtype)
 
     def batch(self, x: Tensor, assignment: Tensor, probs: Tensor) -> Batch:
-        given = Batch(x, probs, Routing(assignment) if self.is_routed else assignment)
-        return checked_batch(self.problem, given)
+        routing = Routing(assignment, top_k=self.top_k) if self.is_routed else None
+        return checked_batch(self.problem, Batch(x, probs, routing or assignment))
+
+    def num_rows(self, probs: Tensor) -> int:
+        return probs.shape[0] * self.top_k if self.top_k else probs.numel()
 
 
 def _forward(
@@ -80,8 +84,9 @@ def _forward(
 def _fake_forward(
     plan: str, x: Tensor, assignment: Tensor, probs: Tensor, *weights: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    (width, _), _ = Plan.parse(plan).problem.weight_shapes()
-    return x.new_empty(x.shape), x.new_empty(probs.numel(), width)
+    parsed = Plan.parse(plan)
+    (width, _), _ = parsed.problem.weight_shapes()
+    return x.new_empty(x.shape), x.new_empty(parsed.num_rows(probs), width)
 
 
 def _backward(
@@ -156,8 +161,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(backward: CustomOpDef, ctx: Any, dy: Tensor, _: None) -> tuple[object, ...]:
     h, x, assignment, probs, *flat = ctx.saved_tensors
     weights = [[flat.pop(0) for _ in range(length)] for length in ctx.lengths]
-    wanted, problem = _wanted(ctx.needed), Plan.parse(ctx.plan).problem
-    report_flops(problem, probs.numel(), wanted.dx + wanted.fc1, 1 + wanted.fc2)
+    wanted, plan = _wanted(ctx.needed), Plan.parse(ctx.plan)
+    report_flops(plan.problem, plan.num_rows(probs), wanted.dx + wanted.fc1, 1 + wanted.fc2)
     dp, *given = backward(ctx.plan, ctx.needed, dy, h, x, assignment, probs, *weights)
     dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed)
     is_stacked = weights[0][0].dim() == 3

@@ -12,7 +12,11 @@ from moe_plugin.functional.ops import Plan
 
 
 def plan_for(
-    choice: EngineChoice, device: torch.device, dtype: torch.dtype, is_routed: bool
+    choice: EngineChoice,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_routed: bool,
+    top_k: int | None,
 ) -> tuple[str, bool, bool]:
     """Return the plan's text, and its engine's `traceable` and `counts_on_device`."""
     activation = [getattr(choice.activation, name) for name in Activation.__dataclass_fields__]
@@ -23,7 +27,11 @@ def plan_for(
         (choice.backend, choice.fp8, choice.interleave),
     )
     return _plan(
-        *(tuple(_fixed(value) for value in each) for each in fields), device, dtype, is_routed
+        *(tuple(_fixed(value) for value in each) for each in fields),
+        device,
+        dtype,
+        is_routed,
+        _fixed(top_k),
     )
 
 

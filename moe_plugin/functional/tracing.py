@@ -41,15 +41,15 @@ def through_op(
     from moe_plugin.functional.plans import plan_for  # It imports the compiler.
 
     (x, probs, assignment), first = batch, weights.first
-    is_routed = isinstance(assignment, Routing)
+    is_routed, top_k = isinstance(assignment, Routing), None
     if isinstance(assignment, Routing):
         if assignment.most_rows is not None:
             obstacle = obstacle or "DeepEP's counts are read on the host"
-        assignment = assignment.indices
+        top_k, assignment = assignment.top_k, assignment.indices
     if forward_ad._current_level >= 0:  # The op would give zeros, where eager mode refuses.
         obstacle = obstacle or "it has no forward-mode derivative"
     dtype = _autocast(first.dtype, first.device)
-    plan, is_traceable, counts_on_device = plan_for(choice, first.device, dtype, is_routed)
+    plan, is_traceable, counts_on_device = plan_for(choice, first.device, dtype, is_routed, top_k)
     if not is_traceable:
         obstacle = obstacle or "its backend runs an autograd graph of its own"
     if obstacle and not first.is_meta:
@@ -63,7 +63,7 @@ def through_op(
         problem = ops.Plan.parse(plan).problem
         if first.is_meta:  # Only the fake kernel will run, and it checks nothing.
             checked_batch(problem, batch)
-        report_flops(problem, probs.numel(), fc1=1, fc2=1)
+        report_flops(problem, batch.num_rows, fc1=1, fc2=1)
     elif first.is_cuda and not (counts_on_device and assignment.is_cuda):
         op = ops.uncapturable_experts
     lists = [[*whole_tensors(tensors)] for tensors in (*weights.fc1, *weights.fc2)]

@@ -218,7 +218,8 @@ class _Graphs:
     ) -> Dgrads:
         if isinstance(saved.x, Gathered):
             saved = saved._replace(x=self.mover.gather(*saved.x))
-        tensors = (sorted_copy(self.mover, dy), *saved._replace(row_map=None).tensors())
+        saved = saved._replace(row_map=None, indices=None)
+        tensors = (sorted_copy(self.mover, dy), *saved.tensors())
         inputs, rows = [each.detach() for each in tensors], len(saved.probs)
         with BUFFER_LOCK:
             self._pinned.refill(for_dgrads=True)

@@ -14,6 +14,7 @@ from megatron.core.transformer.moe import token_dispatcher as stock
 from torch import Tensor
 
 from moe_plugin.backends.step import Routing
+from moe_plugin.backends.torch.mover import listed
 from moe_plugin.megatron.versions import megatron_at_least
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class UnsortedDispatcher(stock.MoETokenDispatcher):
     """Hands the experts tokens in any order, and gets one weighted sum back for each."""
 
     def unsorted_tokens(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
-        """Takes the place of `dispatch_postprocess`. The probabilities are `[tokens, slots]`."""
+        """Takes the place of `dispatch_postprocess`. The probabilities match the routing."""
         raise NotImplementedError
 
     def combine_preprocess(self, tokens: Tensor) -> Tensor:
@@ -93,12 +94,12 @@ class _OnOneRank(UnsortedDispatcher):
     def unsorted_tokens(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
         if self.shared_experts is not None:
             self.shared_experts.linear_fc1_forward_and_act()
-        # The map decides, because a chosen probability can underflow. Padding to capacity marks
-        # more than K experts, but gives the extra ones a probability of zero, so they come last.
-        ranking = probs.detach().masked_fill(~self.routing_map, -torch.inf)
-        indices = ranking.topk(self.config.moe_router_topk).indices
-        routing = Routing(indices.masked_fill(~self.routing_map.gather(1, indices), -1))
-        return tokens, routing, probs.gather(1, indices)
+        top_k = self.config.moe_router_topk
+        if not self.config.moe_apply_probs_on_input:
+            return tokens, Routing(self.routing_map, top_k=top_k), probs
+        # The tokens are scaled before the sort, which is too early for it to find their experts.
+        indices = listed(self.routing_map, probs, top_k)
+        return tokens, Routing(indices), probs.gather(1, indices.clamp(min=0))
 
     def token_combine(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
         return tokens

@@ -1,10 +1,13 @@
 """`routed` on every backend, in both forms of the gather, against the float64 loop."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from moe_plugin.backends.rows import Gathered, RowMap
-from moe_plugin.backends.step import Routing, sort_by_expert
+from moe_plugin.backends.rows import Gathered, Routing, RowMap
+from tests.support import exhaustive
 from tests.support.cases import (
     DEVICE,
     engine_of,
@@ -14,7 +17,7 @@ from tests.support.cases import (
     variant_selected,
     weights_of,
 )
-from tests.support.routes import check_routed, gathering, make_routes
+from tests.support.routes import as_map, check_routed, gathering, make_routes
 
 
 @pytest.fixture(params=[False, True], ids=["copied", "fused"])
@@ -89,22 +92,40 @@ def test_routed_with_as_many_experts_as_real_models_have(experts):
     check_routed(layer, make_routes(layer, indices.clamp(min=-1).view(-1, 8)))
 
 
-@pytest.mark.parametrize("experts", [3, 127, 256, 2**15 - 3, 2**15 - 2, 2**16])
-def test_the_sort_on_each_side_of_a_key_types_limit(experts):
-    indices = torch.tensor([[experts - 1, -1], [-1, 0], [-1, experts - 1], [-1, -1]], device=DEVICE)
-    (source, slots), counts, order = sort_by_expert(Routing(indices), experts)
-    assert counts.tolist() == [1, *[0] * (experts - 2), 2]
-    assert slots.tolist() == [[1, -1], [-1, 0], [-1, 2], [-1, -1]]
-    assert (source[:3].tolist(), order[:3].tolist()) == ([1, 0, 2], [3, 0, 5])
-    assert 0 <= source.min() <= source.max() < 4
-    assert sort_by_expert(Routing(indices, 3), experts)[0].source.tolist() == source[:4].tolist()
+@pytest.mark.parametrize(
+    "way",
+    [
+        "torch",
+        "cuda_sm90",
+        exhaustive("triton"),
+        "op",
+        pytest.param("compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_a_map_gives_the_results_of_its_list(way):
+    with variant_selected("torch" if way in ("op", "compiled") else way) as backend:
+        layer = make_layer(backend, delay_wgrad=way == "torch")
+        routes = make_routes(layer, [[0, 3], [1, -1], [-1, -1], [2, 3], [0, 1]])
+        routes.weights.data[3, 1] = 0  # as if it had underflowed
+        wanted = check_routed(layer, routes)
+        routing, probs = as_map(layer, routes)
+        call = layer
+        if way == "compiled":
+            torch.compiler.reset()
+            call = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+        routes.forward = lambda _: call(routes.tokens, None, probs, routing)
+        with FlopCounterMode(display=False) if way == "op" else contextlib.nullcontext() as counter:
+            torch.testing.assert_close(routes.results(layer), wanted, rtol=0, atol=0)
+        assert way != "op" or counter.get_total_flops() == 18 * 10 * 32 * 24
 
 
-@pytest.mark.parametrize("index", [3, -2, -7, 2**16 + 1, 2**40])
-def test_an_index_that_the_host_has_not_checked_fails_an_assertion(index):
-    """On the CPU, the assertion raises at once."""
-    with pytest.raises(RuntimeError, match="indices must be -1 or one of this layer's experts"):
-        sort_by_expert(Routing(torch.tensor([[2, index], [-1, 0]])), 3)
+@pytest.mark.parametrize(
+    ("dtype", "experts", "top_k"), [(torch.int64, 4, 2), (torch.bool, 5, 2), (torch.bool, 4, 0)]
+)
+def test_a_map_that_the_kernels_would_misread_is_refused(dtype, experts, top_k):
+    layer, probs = make_layer("torch"), torch.zeros(3, experts, device=DEVICE)
+    with pytest.raises(ValueError, match="pass booleans for 4 experts, and a positive top_k"):
+        layer(probs.new_zeros(3, 32), None, probs, Routing(probs.to(dtype), top_k=top_k))
 
 
 @pytest.mark.parametrize("variant", ["triton_descriptors", "cuda_sm90"])

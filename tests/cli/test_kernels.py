@@ -26,6 +26,7 @@ from tests.support.training import ROOT
 
 BF16, CPU = torch.bfloat16, torch.device("cpu")
 GEMMS = ["fc1_forward", "fc2_forward", "fc2_dgrad", "fc1_dgrad", "fc2_wgrad", "fc1_wgrad"]
+SORT = ["count_slots", "place_slots", "unsort"]
 # What every GEMM must contain, and the shared memory that the vendor documents for one block.
 ARCHITECTURES = {
     "sm_80": ({"HMMA", "LDGSTS"}, 163 * 1024),
@@ -103,7 +104,7 @@ def test_cuda_12_serialises_no_wgmma(version):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_cuda_all_fills_the_cache_for_any_model(arch):
     reports = json.loads(kernels("--json", "--all", "--arch", arch, backend="cuda"))
-    assert_cuda_kernels_are_sound(reports, [arch], "gather", "combine")
+    assert_cuda_kernels_are_sound(reports, [arch], "gather", "combine", *SORT)
     idle = mock.Mock(encode=lambda tensor: bytes(128))
     idle.launch = lambda kernel, *_: launched.append(compiler.compiled(kernel, arch))
     for shape, probs in itertools.product(SHAPES.values(), (torch.float32, torch.bfloat16)):
@@ -261,7 +262,7 @@ def test_the_fused_gather_compiles_without_spills(backend, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "1")
     chips = ["--arch", "sm_90", "sm_80"]
     reports = json.loads(kernels("--routed", "--json", *chips, backend=backend))
-    assert {report["name"] for report in reports} >= {"combine", *GEMMS}
+    assert {report["name"] for report in reports} >= {"combine", *SORT, *GEMMS}
     for report in reports:
         assert (report["spill_bytes"], report["warnings"]) == (0, []), report
         if report["arch"] == "sm_90" and report["name"] in GEMMS:

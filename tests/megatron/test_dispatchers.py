@@ -132,18 +132,18 @@ def test_a_gather_that_one_rank_timed_faster_does_not_pick_its_dispatcher():
     assert on_ranks(1, gather_that_picks_the_dispatcher) == [[False, True]]
 
 
-def slots_given_to_the_experts():
+def what_the_experts_get():
     with moe_layer(**DROP) as layer:
         seen = {}
-        layer.router.register_forward_hook(lambda _, __, output: seen.update(map=output[1]))
-        layer.experts.register_forward_pre_hook(lambda _, inputs: seen.update(routing=inputs[3]))
+        layer.router.register_forward_hook(lambda _, __, output: seen.update(routers=output))
+        layer.experts.register_forward_pre_hook(lambda _, inputs: seen.update(experts=inputs))
         layer(torch.randn(32, 1, 16))
-        return seen["map"].tolist(), seen["routing"].indices.tolist()
+        (probs, routing_map), (_, _, its_probs, routing) = seen["routers"], seen["experts"]
+        assert its_probs is probs
+        assert routing.indices is routing_map
+        assert routing.top_k == layer.config.moe_router_topk
 
 
-def test_a_dropped_slot_reaches_the_experts_as_minus_one():
-    """Its probability is zero, so a loss curve cannot tell that an expert ran on it for nothing."""
-    [(routing_map, indices)] = on_ranks(1, slots_given_to_the_experts)
-    assert any(-1 in slots for slots in indices)
-    for chosen, slots in zip(routing_map, indices, strict=True):
-        assert {*slots} - {-1} == {expert for expert, is_chosen in enumerate(chosen) if is_chosen}
+def test_on_one_rank_the_experts_get_the_routers_own_tensors():
+    """So nothing runs between them, such as a second top-k."""
+    on_ranks(1, what_the_experts_get)

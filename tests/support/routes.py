@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from moe_plugin.backends.rows import Routing
 from tests.support import oracle
 from tests.support.cases import DEVICE, assert_matches, dtype_of, grads, stacked
 
@@ -50,6 +51,16 @@ def make_routes(layer, indices=None, tokens=37, top_k=3, seed=0):
         weights.to(DEVICE).requires_grad_(),
         dy.to(DEVICE, dtype_of(layer), copy=True),
     )
+
+
+def as_map(layer, routes):
+    """The routing and the probabilities with a column for each expert, as Megatron has them."""
+    experts, indices = layer.num_experts, routes.indices
+    blank, columns = routes.weights.new_zeros(len(indices), experts + 1), indices % (experts + 1)
+    routing = Routing(
+        blank.bool().scatter(1, columns, True)[:, :-1].contiguous(), top_k=indices.shape[1]
+    )
+    return routing, blank.scatter(1, columns, routes.weights)[:, :-1].contiguous()
 
 
 def expected_routed(layer, routes):

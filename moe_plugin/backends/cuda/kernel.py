@@ -53,6 +53,16 @@ def move(name: str, dtype: torch.dtype) -> Kernel:
 
 
 @functools.cache
+def sort(name: str, probs: torch.dtype) -> Kernel:
+    """`count_slots`, `place_slots` or `unsort`."""
+    threads, shared = 512, 8192
+    source = _source(
+        "sort.cu", NAME=name, THREADS=threads, SHARED_BYTES=shared, PROBS=_TYPES[probs]
+    )
+    return Kernel(name, source, threads, shared)
+
+
+@functools.cache
 def token_gemm(
     name: str,
     tile: Tile,
@@ -96,6 +106,7 @@ def kernels_of_a_step(
 ) -> list[Kernel]:
     """What `CudaKernels` launches when all parameter gradients go to tensors of dtype `grad`."""
     kernels = [PLAN, probs_grad(probs)]
+    kernels += [sort(name, probs) for name in ("count_slots", "place_slots", "unsort") if routed]
     kernels += [move(name, dtype) for name in ("gather", "combine") if routed]
     for name, tile in tiles._asdict().items():
         gathers = routed and fuses_gather and name in _GATHERED

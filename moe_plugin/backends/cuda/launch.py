@@ -14,6 +14,7 @@ from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Destination, Problem, Projection
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
@@ -31,7 +32,7 @@ class PlannedGroups:
     plan: Tensor
 
 
-class CudaKernels(Unquantised):
+class CudaKernels(Unquantised, Sorter):
     counts_on_device = True
 
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, driver: Driver) -> None:
@@ -167,6 +168,10 @@ class CudaKernels(Unquantised):
         arguments = Arguments().fields((aligned(given), slots, moved), "iii", *slots.shape, chunks)
         self._launch(mover, _ceil_div(len(slots) * chunks, mover.threads), arguments)
         return moved
+
+    def _launch_sort(self, name: str, operands: SortOperands, sizes: SortSizes) -> None:
+        sorter = kernel.sort(name, _dtype_of(operands.by_row))
+        self._launch(sorter, sizes.chunks, Arguments().fields(operands, "iiiii", *sizes))
 
     def _tile(self, name: str) -> Tile:
         tile: Tile = getattr(self.tiles, name)

@@ -14,11 +14,12 @@ from torch import Tensor
 from moe_plugin.backends import step
 from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request
 from moe_plugin.backends.fp8 import BLOCK
-from moe_plugin.backends.interface import AnyKernels, Destination, Projection, Weights
+from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from moe_plugin.backends.torch.kernels import TorchKernels
+from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.files import replace_file
 
 # H, F and the first experts' counts. Ragged in every dimension, with an empty expert, several tiles
@@ -50,7 +51,27 @@ def difference_in_kernels(kernels: AnyKernels) -> str:
         SixGemms("", kernels.resized(small, _SMS)),
         _error_in_fp8 if real.fp8 else _error,
     )
-    return _first_difference(engine, reference, judge, counts, (False, True), True, False)
+    difference = _first_difference(engine, reference, judge, counts, (False, True), True, False)
+    return difference or _difference_in_sort(kernels, real.device)
+
+
+def _difference_in_sort(mover: Mover, device: torch.device) -> str:
+    """The step was routed by a list. This is a map, with marks whose probability is zero."""
+    tokens, experts, top_k = 70, 45, 9
+    generator = torch.Generator().manual_seed(0)
+    places = torch.rand(tokens, experts, generator=generator, device="cpu").argsort()
+    marks = places < torch.randint(2 * top_k, (tokens, 1), generator=generator, device="cpu")
+    probs = torch.where(places < top_k, places, 0).float()
+
+    def results(mover: Mover, device: torch.device) -> list[Tensor]:
+        routing = Routing(marks.to(device), top_k=top_k)
+        row_map, counts, by_row, indices = mover.sort(routing, probs.to(device), experts)
+        assert by_row is not None
+        back = mover.unsort(by_row, row_map, indices, experts)
+        return [each.cpu() for each in (*row_map, counts, by_row, back)]
+
+    is_right = all(map(torch.equal, results(mover, device), results(TorchMover(), _CPU)))
+    return "" if is_right else "the sort of a routing map differs from the torch backend's"
 
 
 def difference_in_library(engine: Engine, count_alignment: int, bias: bool, delay: bool) -> str:

@@ -7,11 +7,14 @@ from moe_plugin.backends.fp8 import BLOCK, blocks_in
 from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.kernel import Gemm, Kernel
-from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers, moves, row_gemms
+from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers, moves, row_gemms, sort
 from moe_plugin.backends.triton.kernels.probs_grad import probs_grad_kernel
 from moe_plugin.backends.triton.kernels.schedule import plan_kernel
 from moe_plugin.backends.triton.kernels.wgrad import wgrad_kernel
 from moe_plugin.backends.triton.tiles import Tile, Tiles
+
+# `debug` keeps a kernel's assertions, and by default would add one to every integer sum.
+_ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 class Bindings:
@@ -27,9 +30,7 @@ class Bindings:
 
         shared = {"E": problem.num_experts, "TILE_M": tiles.linear.m}
         padded = 1 << (problem.num_experts - 1).bit_length()
-        # `debug` keeps the kernel's assertions, and by default would add one to every integer sum.
-        asserting = {"debug": True, "sanitize_overflow": False}
-        self.plan = Kernel("plan", plan_kernel, PADDED_E=padded, **shared, **asserting)
+        self.plan = Kernel("plan", plan_kernel, PADDED_E=padded, **shared, **_ASSERTING)
         self.probs_grad = Kernel(
             "probs_grad", probs_grad_kernel, H=self.hidden, PARTIALS=partials, num_warps=8, **shared
         )
@@ -39,6 +40,13 @@ class Bindings:
     def move(name: str, top_k: int, hidden: int) -> Kernel:
         function = {"gather": moves.gather_kernel, "combine": moves.combine_kernel}[name]
         return Kernel(name, function, K=top_k, H=hidden, COLUMNS=1024, num_warps=4)
+
+    @staticmethod
+    @functools.cache
+    def sort(name: str, experts: int, top_k: int) -> Kernel:
+        """`count_slots`, `place_slots` or `unsort`."""
+        function = getattr(sort, f"{name}_kernel")
+        return Kernel(name, function, E=experts, K=top_k, num_warps=8, **_ASSERTING)
 
     def _gate_and_up(self, tile: Tile) -> dict[str, type[descriptors.Descriptor]]:
         """As two matrices, so that a tile is clipped at the edge of each."""

@@ -63,7 +63,7 @@ def compile_step(
 ) -> list[KernelReport]:
     """Compile a training step that adds into fp32 `main_grad`. `problem.device` is `meta`.
 
-    With `top_k`, the step is routed.
+    With `top_k`, the step is routed by a map, as on one rank of Megatron.
     """
     experts, compiled = problem.num_experts, list[tuple[str, Any]]()
 
@@ -84,8 +84,8 @@ def compile_step(
     )
     batch = Batch(x, probs, empty(experts, dtype=torch.int64))
     if top_k:
-        probs = probs.view(-1, top_k)
-        batch = Batch(x[: rows // top_k], probs, Routing(probs.long()))
+        probs = empty(rows // top_k, experts, dtype=torch.float32)
+        batch = Batch(x[: len(probs)], probs, Routing(probs.bool(), top_k=top_k))
     into = Destinations(*(ProjectionDestinations(*map(main_grad, each)) for each in weights))
     step.backward(engine, request, *step.forward(engine, request, batch), into)
     return [_report(name, arch, kernel) for name, kernel in compiled]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather
 from moe_plugin.backends.gpu.slots import aligned, bias_slots
+from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Problem, Projection
 from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
 from moe_plugin.backends.triton.bindings import Bindings
@@ -37,7 +38,7 @@ def located(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
     return aligned(matrix), source
 
 
-class Launcher(Generic[B]):
+class Launcher(Sorter, Generic[B]):
     bind: Callable[[Problem, Tiles], B]
     counts_on_device = True
 
@@ -80,6 +81,12 @@ class Launcher(Generic[B]):
         kernel = self.bound.move(name, slots.shape[1], given.shape[1])
         self.dispatch.launch(kernel, len(slots), (aligned(given), slots, moved))
         return moved
+
+    def _launch_sort(self, name: str, operands: SortOperands, sizes: SortSizes) -> None:
+        kernel = self.bound.sort(name, sizes.experts, sizes.top_k)
+        known = operands._asdict() | sizes._asdict()
+        args = [known[name] for name in kernel.function.arg_names if name in known]
+        self.dispatch.launch(kernel, sizes.chunks, args)
 
     def _finish_dp(
         self,

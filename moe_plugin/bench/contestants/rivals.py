@@ -72,7 +72,8 @@ def moe_layer(name: str, work: Workload) -> Any:
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
 
     def forward(tokens: Tensor, _: None, probs: Tensor, routing: Any) -> tuple[Tensor, None]:
-        return RIVALS[name](tokens, routing.indices, probs, *weights), None
+        probs, indices = probs.topk(routing.top_k, sorted=False)  # They take no map.
+        return RIVALS[name](tokens, indices, probs, *weights), None
 
     layer.experts.forward = forward
     return layer

@@ -18,6 +18,7 @@ from moe_plugin.backends.gpu.trial import difference_in_kernels
 from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
+from moe_plugin.backends.torch.kernels import TorchKernels
 from tests.support import exhaustive, faulty_backends
 from tests.support.cases import (
     DEVICE,
@@ -76,6 +77,16 @@ def test_one_lost_fragment_fails_in_fp8():
             arguments[-2].tensors[0, 16:32, :8] = 0
 
     assert re.match("dW2 differs .* in 2 patches", difference_in_kernels(Losing(FP8_PROBLEM)))
+
+
+def test_a_sort_that_loses_an_underflowed_probabilitys_slot_fails():
+    class Losing(TorchKernels):
+        def sort(self, routing, probs, num_experts):
+            if routing.top_k:
+                routing = routing._replace(indices=routing.indices & (probs != 0))
+            return super().sort(routing, probs, num_experts)
+
+    assert difference_in_kernels(Losing(PROBLEM)).startswith("the sort of a routing map differs")
 
 
 @pytest.mark.parametrize("variant", ["cuda_sm90", "triton_descriptors"])
