@@ -1,6 +1,7 @@
 """The layer's computation as a function of tensors, whoever owns the weights."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -56,15 +57,14 @@ class _Experts(torch.autograd.Function):
         y, saved = step.forward(engine, request, batch)
         ctx.save_for_backward(*saved.tensors())
         ctx.call, ctx.outline = call, saved.outline()
-        weights = request.weights.flat()
-        ctx.versions = [(each, each._version) for each in weights if not each.is_inference()]
+        ctx.versions = _versions(request.weights) if request.wanted.backward else None
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         engine, request, policy = call
-        _check_backward(ctx.versions)
+        _check_backward(request.weights, ctx.versions)
         saved, wanted = ctx.outline.filled(ctx.saved_tensors), request.wanted
         report_flops(engine.problem, len(saved.probs), wanted.dx + wanted.fc1, 1 + wanted.fc2)
         nodes = [node for node, _ in ctx.next_functions[2:]]
@@ -74,12 +74,16 @@ class _Experts(torch.autograd.Function):
         return None, None, dx if needs_dx else None, dp if needs_dp else None, *gradients
 
 
-def _check_backward(versions: list[tuple[Tensor, int]]) -> None:
+def _versions(weights: Weights) -> list[int]:
+    return [each._version for each in itertools.filterfalse(Tensor.is_inference, weights.flat())]
+
+
+def _check_backward(weights: Weights, versions: list[int]) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "GroupedMLP has no second derivative; run backward without create_graph=True."
         )
-    if any(weight._version != version for weight, version in versions):
+    if _versions(weights) != versions:
         raise RuntimeError(
             "A parameter of GroupedMLP was modified by an inplace operation between forward and "
             "backward; step the optimizer after backward."

@@ -106,10 +106,13 @@ class _Sink:
         if not any(wanted):
             return
         parameters, is_stacked = whole_tensors(tensors), isinstance(tensors, Tensor)
+        if is_stacked and buffers[0]:
+            self.destination = buffers[0]
+            return
         owned = [whole_tensors(buffer.tensors)[0] for buffer in buffers if buffer]
         modes = {buffer.accumulate for buffer in buffers if buffer}
         if len(owned) == len(parameters) and len(modes) == len({t.dtype for t in owned}) == 1:
-            self.destination = Destination(owned[0] if is_stacked else tuple(owned), modes.pop())
+            self.destination = Destination(tuple(owned), modes.pop())
             return
         # What is added to an owner's buffer afterwards stays unrounded until then.
         first = parameters[0]

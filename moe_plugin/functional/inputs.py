@@ -1,6 +1,7 @@
 """Checks the arguments, so that no kernel sees a wrong one."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from moe_plugin.backends.engine import check_counts
 from moe_plugin.backends.interface import Problem, Weights, whole_tensors
 from moe_plugin.backends.step import Batch, Routing
 
+_FORM = operator.attrgetter("shape", "dtype", "device")
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's kernels take them
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -138,6 +140,9 @@ def check_weights(problem: Problem, weights: Weights) -> None:
         for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
             stacked = isinstance(tensors, Tensor)
             shape = (problem.num_experts, *each) if stacked else each
+            forms = [*map(_FORM, whole_tensors(tensors))]
+            if forms.count((shape, dtype, device)) == len(forms):
+                continue
             for expert, tensor in enumerate(whole_tensors(tensors)):
                 if tensor.shape != shape:
                     name = kind if stacked else f"{kind}{expert}"

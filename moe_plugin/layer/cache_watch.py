@@ -31,18 +31,15 @@ class WatchingPolicy(GradientPolicy):
             if any(Demand.at(nodes[index]) is Demand.VALUE for index in returned):
                 self._cache.end()  # The caller has the gradients, so nothing can guard them.
             else:
-                watch(weights.flat(), self._owner, self._cache, {*returned})
+                watch(weights, self._owner, self._cache, {*returned})
         return dgrads, gradients
 
 
 def watch(
-    parameters: Sequence[Tensor],
-    owner: MainGradPolicy,
-    cache: WeightCache,
-    arriving: Collection[int] = (),
+    weights: Weights, owner: MainGradPolicy, cache: WeightCache, arriving: Collection[int] = ()
 ) -> None:
     """Guard the gradients that exist, and those at the indices that autograd is bringing."""
-    for index, parameter in enumerate(parameters):
+    for index, parameter in enumerate(owner.graph_inputs(weights)):
         if not (parameter.is_leaf and (attribute := owner.attribute_for(parameter))):
             continue
         if type(getattr(parameter, attribute)) in (Tensor, GradientGuard) or index in arriving:

@@ -26,7 +26,7 @@ class DelayingPolicy(GradientPolicy):
 
     def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
         """An anchor stands for parameters that Megatron would reduce at autograd's first visit."""
-        if not are_hidden(parameters := weights.flat(), self._owner):
+        if not are_hidden(parameters := self._owner.graph_inputs(weights), self._owner):
             return parameters
         self._hidden = [parameter.requires_grad for parameter in parameters]
         self._is_linked, self._queue.next_call_is_linked = self._queue.next_call_is_linked, False
@@ -35,7 +35,7 @@ class DelayingPolicy(GradientPolicy):
     def backward(
         self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
     ) -> tuple[Dgrads, list[Tensor | None]]:
-        parameters = weights.flat()
+        parameters = (weights := self._owner.leaders(weights)).flat()
         if self._hidden is not None:
             wanted = _wanted_behind(nodes[0], parameters, self._hidden, self._is_linked)
         else:

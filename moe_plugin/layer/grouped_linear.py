@@ -60,8 +60,9 @@ class GroupedLinear(nn.Module):
         )
 
     def _gather(self, names: list[str]) -> ExpertTensors:
-        # By `getattr`, so that parametrizations and `functional_call` count.
-        tensors = [getattr(self, name) for name in names]
+        # `getattr` is slow on a module. Only it finds a weight that is parametrized.
+        held: dict[str, Any] = self._parameters
+        tensors = [held[name] if name in held else getattr(self, name) for name in names]
         return tensors[0] if self.stacked else tuple(tensors)
 
     def first_weight(self) -> Tensor:

@@ -192,9 +192,9 @@ class GroupedMLP(nn.Module):
         writes to the weights through `.data` or a shared buffer, unless you call it again.
         """
         if self._fp8:
-            parameters = [*self.parameters()]
+            weights = self._held_weights()
             self._weight_cache.start()
-            watch(parameters, self._owners_policy(parameters[0]), self._weight_cache)
+            watch(weights, self._owners_policy(weights), self._weight_cache)
 
     def train(self, mode: bool = True) -> Self:
         self._end_caching()
@@ -247,7 +247,7 @@ class GroupedMLP(nn.Module):
         policy, cache = self._policy(weights), None
         if self._fp8 and not are_temporary(weights):
             cache = self._weight_cache
-            policy = WatchingPolicy(policy, self._owners_policy(weights.first), cache)
+            policy = WatchingPolicy(policy, self._owners_policy(weights), cache)
         return experts(self._graphs or engine, batch, weights, policy, cache)
 
     def _choice(self) -> EngineChoice:
@@ -256,8 +256,14 @@ class GroupedMLP(nn.Module):
         return EngineChoice(self._requested_backend, sizes, *options)
 
     def _policy(self, weights: Weights) -> GradientPolicy:
-        owner = self._owners_policy(weights.first)
+        owner = self._owners_policy(weights)
         return owner if self._queue is None else DelayingPolicy(owner, self._queue)
+
+    def _held_weights(self) -> Weights:
+        """As `_weights`, without running the projections' hooks."""
+        return Weights(
+            *(unwrapped(each).projection() for each in (self.linear_fc1, self.linear_fc2))
+        )
 
     def _end_caching(self) -> None:
         if self._fp8:
@@ -280,7 +286,7 @@ class GroupedMLP(nn.Module):
     def _weights(self) -> Weights:
         return Weights(self.linear_fc1(None), self.linear_fc2(None))
 
-    def _owners_policy(self, parameter: Tensor) -> MainGradPolicy:
+    def _owners_policy(self, weights: Weights) -> MainGradPolicy:
         return MAIN_GRAD
 
     def _check_backend(self) -> None:

@@ -25,6 +25,13 @@ from moe_plugin.layer.guard import GradientGuard
 class MainGradPolicy(GradientPolicy):
     """A GEMM adds to `main_grad` itself. A parameter that has none is left to autograd."""
 
+    def leaders(self, weights: Weights) -> Weights:
+        """The parameters that autograd sees. A subclass may let one stand for all the experts'."""
+        return weights
+
+    def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
+        return self.leaders(weights).flat()
+
     def attribute_for(self, parameter: Tensor) -> str | None:
         """Where the gradient stays until the update, or None if it is taken away before that."""
         # Megatron-FSDP leaves a `main_grad` behind that it has taken back.
@@ -66,7 +73,7 @@ class MainGradPolicy(GradientPolicy):
     def backward(
         self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
     ) -> tuple[Dgrads, list[Tensor | None]]:
-        parameters = weights.flat()
+        parameters = (weights := self.leaders(weights)).flat()
         demands = [*map(Demand.of, parameters, nodes)]
         buffers = [
             self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None

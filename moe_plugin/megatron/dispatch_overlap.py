@@ -23,8 +23,8 @@ def run_wgrad_after_backward_of(dispatch_input: Tensor, experts: FusedExperts) -
         return dispatch_input
     # Parameters that the experts hide from autograd are visited from here, after their wgrad.
     # Otherwise an anchor keeps the node in the graph, even if all before the layer is frozen.
-    leaves = experts.linear_fc1.projection().flat() + experts.linear_fc2.projection().flat()
-    queue.next_call_is_linked = are_hidden(leaves, experts._owners_policy(leaves[0]))
+    owner = experts._owners_policy(weights := experts._held_weights())
+    queue.next_call_is_linked = are_hidden(leaves := owner.graph_inputs(weights), owner)
     if not queue.next_call_is_linked:
         leaves = (torch.empty((), device="cpu", requires_grad=True),)
     return _WgradAfterDispatch.apply(queue, dispatch_input, *leaves)

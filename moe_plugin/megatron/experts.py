@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
@@ -22,6 +23,7 @@ from moe_plugin.layer.main_grad import MainGradPolicy
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron import fsdp, offloading, precision, settings
 from moe_plugin.megatron.cuda_graphs import Capture
+from moe_plugin.megatron.ddp import LeadersPolicy
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
 from moe_plugin.megatron.gradients import is_under_megatron_fsdp, policy_for
 from moe_plugin.megatron.linear import ExpertLinear
@@ -36,6 +38,7 @@ class FusedExperts(GroupedMLP):
 
     linear_fc1: ExpertLinear
     linear_fc2: ExpertLinear
+    _leaders_policy: LeadersPolicy | None = None
 
     def __init__(
         self,
@@ -101,6 +104,11 @@ class FusedExperts(GroupedMLP):
         """
         by_setting = bool(self._fp8 or forced_fused_gather())
         return self._engine_to_come().mover.fuses_gather and by_setting
+
+    def report_to(self, ddp: DistributedDataParallel) -> None:
+        """Call this once DDP has wrapped the experts."""
+        if not self.linear_fc1.stacked and self._capture is not Capture.LAYER:
+            self._leaders_policy = LeadersPolicy(self._held_weights(), ddp)
 
     def turn_off_fp8(self) -> None:
         if self._fp8:
@@ -212,10 +220,12 @@ class FusedExperts(GroupedMLP):
     def _weights(self) -> Weights:
         self.linear_fc1()
         self.linear_fc2()
-        return Weights(self.linear_fc1.projection(), self.linear_fc2.projection())
+        return self._held_weights()
 
-    def _owners_policy(self, parameter: Tensor) -> MainGradPolicy:
-        return policy_for(parameter, is_replayed=self._capture is Capture.LAYER)
+    def _owners_policy(self, weights: Weights) -> MainGradPolicy:
+        if self._leaders_policy is not None and self._leaders_policy.holds_for(weights):
+            return self._leaders_policy
+        return policy_for(weights.first, is_replayed=self._capture is Capture.LAYER)
 
     def _check_backend(self) -> None:
         """Now, on all ranks at once. At the first forward, each stage would wait for the last."""

@@ -99,7 +99,7 @@ def reduce_under_ddp(
                     experts.backward_dw()
             ddp.finish_grad_sync()
             assert_matches(main_grads(experts), wanted, layer.config.params_dtype)
-        assert regularise or len(fired) == 4 * len(accumulators)  # once for each micro-batch
+        assert regularise or len(fired) == 4 * 4  # Each micro-batch visits w1, b1, w2 and b2 once.
 
 
 def with_and_without_overlap_and_delay(layout, **options):
@@ -113,8 +113,9 @@ def test_ddp_reduces_after_the_wgrad(layout):
     on_ranks(2, with_and_without_overlap_and_delay, layout)
 
 
-def test_ddp_keeps_a_gradient_from_another_use_of_the_parameters():
-    on_ranks(2, with_and_without_overlap_and_delay, "stacked", regularise=True)
+@pytest.mark.parametrize("layout", ["stacked", "per_expert"])
+def test_ddp_keeps_a_gradient_from_another_use_of_the_parameters(layout):
+    on_ranks(2, with_and_without_overlap_and_delay, layout, regularise=True)
 
 
 def reduce_with_every_wgrad_at_the_end():

@@ -10,7 +10,7 @@ from moe_plugin.megatron.compat import (  # noqa: F401
     local_layers,
     optimizer_state,
     replay,
-    step_end,
+    wrappers,
 )
 from moe_plugin.megatron.compat.registry import APPLIED, Scope, apply_patches
 

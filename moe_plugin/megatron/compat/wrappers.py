@@ -1,4 +1,4 @@
-"""Tells the experts when Megatron takes their gradients, which it does through its flat buffers."""
+"""Tells the experts which wrapper they are under, and when it takes their gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,17 @@ from torch import nn
 
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.megatron.compat.registry import Scope, wrap
+from moe_plugin.megatron.experts import FusedExperts
+from moe_plugin.megatron.versions import megatron_at_least
+
+
+@wrap(Scope.ANY_JOB, DistributedDataParallel, "__init__", needed=not megatron_at_least("0.22"))
+def _introduce_ddp(init: Callable, ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+    """Its hook on each parameter would cost more host time than the rest of the experts' step."""
+    init(ddp, *args, **kwargs)
+    for module in ddp.modules():
+        if isinstance(module, FusedExperts):
+            module.report_to(ddp)
 
 
 @wrap(Scope.ANY_JOB, DistributedDataParallel, "finish_grad_sync")
