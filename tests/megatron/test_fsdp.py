@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron.versions import megatron_at_least
 from tests.support import exhaustive
@@ -71,6 +72,32 @@ def overlap_1f1b():
 @pytest.mark.skipif(not megatron_at_least("0.18"), reason="FSDP has no 1F1B overlap before 0.18")
 def test_megatron_fsdp_gathers_the_weights_for_backward_under_the_1f1b_overlap():
     on_ranks(2, overlap_1f1b)
+
+
+def order_of_gathers():
+    """Megatron-FSDP gathers weights for backward from a hook on their module's output."""
+    events = []
+
+    def watch(module, inputs, output):
+        if output is not None:
+            output.register_hook(lambda _: events.append(module.in_features))
+
+    def backward(*arguments):
+        events.append("experts")
+        return run_backward(*arguments)
+
+    run_backward, SixGemms.backward = SixGemms.backward, backward
+    with gpt(num_layers=1) as model:
+        job, [experts] = Job(with_megatron_fsdp(model)), experts_of(model)
+        for linear in experts.children():
+            linear.register_forward_hook(watch)
+        job.step(0)
+    return events
+
+
+def test_each_projection_can_be_gathered_before_the_experts_backward():
+    for events in on_ranks(2, order_of_gathers):
+        assert ({*events[:2]}, events[2]) == ({16, 8}, "experts")  # The widths of fc1 and fc2.
 
 
 def follow_ddp_on_fsdp2(plugin):
