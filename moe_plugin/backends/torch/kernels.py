@@ -17,6 +17,7 @@ from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.torch import onednn
 from moe_plugin.backends.torch.activations import activate, activate_with_grad
 from moe_plugin.backends.torch.mover import TorchMover
+from moe_plugin.backends.torch.pages import on_huge_pages
 
 _BLOCK_ELEMENTS = 2**16  # for each thread: a block and its temporaries stay in the cache
 
@@ -69,7 +70,7 @@ class TorchKernels(Unquantised, TorchMover):
         return h
 
     def weighted_activation(self, h: Tensor, probs: Tensor) -> Tensor:
-        a = h.new_empty(len(h), h.shape[1] // self.activation.halves, dtype=self.dtype)
+        a = on_huge_pages(h.new_empty(len(h), self.problem.ffn_hidden_size, dtype=self.dtype))
         for a_i, h_i, p_i in _blocks(a, h, self._column(probs)):
             torch.mul(activate(h_i, self.activation), p_i, out=a_i)
         return a
@@ -86,7 +87,7 @@ class TorchKernels(Unquantised, TorchMover):
         self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
     ) -> tuple[Tensor, Tensor, Tensor]:
         g = self._grouped_matmul(groups, dy, fc2.weight, transpose=False)
-        dh, dp = torch.empty_like(h), g.new_empty(len(g))
+        dh, dp = on_huge_pages(torch.empty_like(h)), g.new_empty(len(g))
         a = g if g.dtype == self.dtype else h.new_empty(g.shape)  # each block of g is used up first
         for g_i, h_i, p_i, dh_i, a_i, dp_i in _blocks(g, h, self._column(probs), dh, a, dp):
             activated = activate_with_grad(h_i.to(g.dtype), g_i * p_i, self.activation, dh_i)
@@ -115,6 +116,8 @@ class TorchKernels(Unquantised, TorchMover):
     ) -> None:
         grads = groups.split(grad_output)
         if weight is not None:
+            if isinstance(weight.tensors, Tensor) and not weight.accumulate:
+                on_huge_pages(weight.tensors)
             suits_onednn = inputs.dtype == torch.float32 and onednn.suits(weight.tensors)
             for out, grad, rows in zip(weight.tensors, grads, groups.split(inputs), strict=True):
                 if suits_onednn and rows.shape[0] >= onednn.LEAST_ROWS:
@@ -135,7 +138,7 @@ class TorchKernels(Unquantised, TorchMover):
     ) -> Tensor:
         """Each expert's rows times its weight, not yet rounded, with zeros in surplus rows."""
         width = weights[0].shape[0 if transpose else 1]
-        out = rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype)
+        out = on_huge_pages(rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype))
         out[groups.num_live :] = 0
         suits_onednn = onednn.suits(weights)
         if not transpose:
