@@ -12,7 +12,7 @@ declare -A PARTS_OF=(
     test-torch:40'
   [sanitizer]='sanitize-cuda:180 sanitize-moves:240'
   [benchmarks]='bench-per-expert:80 bench-cuda:120 bench-fp8:100 bench-fp8-layer:60
-    bench-gather:60 bench-launches:40 bench-triton:50 bench-torch:30'
+    bench-gather:30 bench-router:30 bench-launches:40 bench-triton:50 bench-torch:30'
   # These compile or autotune for minutes, so they never share a time limit with our own figures.
   [rivals]='bench-liger:260 bench-sonicmoe:160 bench-deepgemm:120'
 )
@@ -128,10 +128,11 @@ run_part() {
   [[ $1 != bench-layer ]] || ! has_module transformer_engine || peers+=(te_grouped te_op_fuser)
   case $1 in
     bench-layer) bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer "${peers[@]}" ;;
-    bench-per-expert) bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer \
+    bench-per-expert) bench_of "$1" 'qwen3-30b-8k qwen3-30b-ep16' --mode layer --backend auto --peer \
       --layout per_expert ;;
     bench-gather) wrapper=(env MOE_PLUGIN_FUSED_GATHER=1)
-      bench_of "$1" "$LAYER_SHAPES" --mode layer --backend auto --peer ;;
+      bench_of "$1" fine-grained --mode layer --backend auto --peer ;;
+    bench-router) bench_of "$1" fine-grained --mode layer --backend auto --narrow-router --peer ;;
     bench-liger | bench-sonicmoe) bench_of "$1" fine-grained --mode layer --backend auto --peer "$name" ;;
     bench-deepgemm) bench_of "$1" deepseek-v3 --fp8 blockwise --backend auto --peer deepgemm ;;
     test-routed) pytest_of "test${sliver:+_routed_edges and torch} and not compile" tests/backends/test_{routing,sort}.py ;;

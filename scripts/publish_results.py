@@ -69,6 +69,7 @@ def _benchmark(name: str, document: Document) -> str:
     versions = ", ".join(f"{key} {document[key]}" for key in _VERSIONS if document.get(key))
     setting = f"{document['dtype']}, {document['threads']} thread(s), {versions}"
     setting += ", in the `per_expert` layout" * (document.get("layout") == "per_expert")
+    setting += ", with the router in that dtype" * (not document.get("fp32_router", True))
     table = _table(["Shape", *(f"`{contestant}`" for contestant in contestants)], rows)
     return f"{title}{counts} ([{name}]({name}); {setting}):\n\n{table}"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from moe_plugin.bench.kernel_step import GEMMS
-from moe_plugin.bench.results import FP8_SUFFIX, Result
+from moe_plugin.bench.results import FP8_SUFFIX, Result, uses_grad
 from moe_plugin.bench.shapes import Shape
 
 
@@ -74,7 +74,13 @@ def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
     for name in shapes:
         times: dict[bool, list[float]] = {False: [], True: []}
         for r in results:
-            if r.shape == name and r.ours and r.counts != "skewed" and r.step_ms:
+            if (
+                r.shape == name
+                and r.ours
+                and r.counts != "skewed"
+                and r.step_ms
+                and not uses_grad(r.contestant)
+            ):
                 times[r.contestant.endswith(FP8_SUFFIX)].append(r.step_ms)
         if times[False] and times[True]:
             gains[name] = min(times[False]) / min(times[True])

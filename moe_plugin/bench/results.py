@@ -15,6 +15,10 @@ from moe_plugin.bench.timing import Timed
 from moe_plugin.installed import version_on_record
 
 FP8_SUFFIX = "-fp8"
+# Users of these peers get their gradients in `.grad`, where Megatron's are added to a `main_grad`.
+# Our contestants do the same if their names have the suffix.
+_GRAD_PEERS = ("loop", "grouped_mm", "transformers", "liger", "sonicmoe")
+GRAD_SUFFIX = "-grad"
 _PACKAGES = ("triton", "megatron-core", "transformer-engine")
 
 
@@ -29,6 +33,7 @@ class Task:
     config: Path | None = None
     fp8: str | None = None  # the recipe of the contestants whose names end in `FP8_SUFFIX`
     layout: str = "stacked"  # of our contestants' parameters
+    fp32_router: bool = True  # If not, a whole layer's router computes in `dtype`.
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Result:
 
     @property
     def ours(self) -> bool:
-        return self.contestant.removesuffix(FP8_SUFFIX) in BACKEND_CHOICES
+        return backend_of(self.contestant) in BACKEND_CHOICES
 
     def record_step(self, timed: Timed, device: torch.device) -> None:
         self.step_ms = timed.total_ms
@@ -74,11 +79,20 @@ class Result:
             self.step_tflops = 3 * forward_flops / self.step_ms / 1e9
 
 
+def backend_of(contestant: str) -> str:
+    return contestant.removesuffix(FP8_SUFFIX).removesuffix(GRAD_SUFFIX)
+
+
+def uses_grad(contestant: str) -> bool:
+    return contestant.endswith(GRAD_SUFFIX) or contestant.startswith(_GRAD_PEERS)
+
+
 def compare(results: list[Result]) -> list[Result]:
-    """Fill in our speed-up over each peer with the same counts, and over the ceilings."""
+    """Fill in our speed-up over each peer with the same counts and the same kind of gradient."""
     for ours in results:
         for peer in results:
             alike = peer.shape == ours.shape and peer.counts in (ours.counts, "dense")
+            alike &= uses_grad(ours.contestant) == uses_grad(peer.contestant)
             if ours.ours and not peer.ours and alike and ours.step_ms and peer.step_ms:
                 ours.speedup[peer.contestant] = peer.step_ms / ours.step_ms
     return results

@@ -32,6 +32,7 @@ def run_benchmark(
         "dtype": str(tasks[0].dtype).removeprefix("torch."),
         "fp8": tasks[0].fp8,
         "layout": tasks[0].layout,
+        "fp32_router": tasks[0].fp32_router,
         "repeats": tasks[0].repeats,
         "shapes": {task.name: vars(task.shape) for task in tasks},
     }

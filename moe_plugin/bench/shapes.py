@@ -48,6 +48,7 @@ class Shape:
 
 SHAPES = {
     "qwen3-30b": Shape(2048, 768, 128, 262_144),
+    "qwen3-30b-8k": Shape(2048, 768, 128, 65_536),  # 8,192 tokens, as LigerCute's figures have
     "qwen3-30b-ep16": Shape(2048, 768, 8, 32_768),
     "qwen3-235b": Shape(4096, 1536, 16, 32_768),
     "deepseek-v3": Shape(7168, 2048, 8, 32_768),

@@ -24,7 +24,10 @@ class Counts(NamedTuple):
 
 
 class Workload:
-    """All contestants read `weights`, and add to their fp32 `main_grad`."""
+    """All contestants read `weights`. Their gradients are checked in the fp32 `main_grads`."""
+
+    fp32_router = True
+    _is_collecting = False
 
     def __init__(
         self,
@@ -66,10 +69,32 @@ class Workload:
         for grad in self.main_grads.values():
             grad.zero_()
 
-    def lend(self, leaf: Tensor, name: str, index: int | slice) -> Tensor:
-        """Make `leaf` a view of a parameter, whose gradient moves as under Megatron's DDP."""
-        leaf.data = self.parameters[name].data[index]
-        return keep_main_grad(leaf, self.main_grads[name][index])
+    @contextlib.contextmanager
+    def collecting_grads(self) -> Iterator[None]:
+        """`main_grads` gets the gradients of the step inside, wherever its contestant puts them."""
+        self.zero_grads()
+        self._is_collecting = True
+        try:
+            yield
+        finally:
+            self._is_collecting = False
+
+    def lend(self, leaf: Tensor, name: str, index: int | slice, uses_grad: bool = False) -> Tensor:
+        """Make `leaf` a view of a parameter, whose gradient moves as under Megatron's DDP.
+
+        With `uses_grad`, the gradient is dropped after each step instead, as by `zero_grad()`.
+        """
+        leaf.data, main_grad = self.parameters[name].data[index], self.main_grads[name][index]
+        if not uses_grad:
+            return keep_main_grad(leaf, main_grad)
+
+        def drop(leaf: Tensor) -> None:
+            if self._is_collecting and leaf.grad is not None:
+                main_grad.add_(leaf.grad)
+            leaf.grad = None
+
+        leaf.requires_grad_().register_post_accumulate_grad_hook(drop)
+        return leaf
 
 
 def keep_main_grad(leaf: Tensor, main_grad: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _PEERS_BY_MODE = {
     "experts": PEERS,
     "layer": LAYER_PEERS,
     "step": ("sequential",),
-    "host": ("loop", "triton_dispatch"),
+    "host": ("loop", "triton_dispatch", "ddp"),
 }
 _GPU_PATIENCE = 300  # seconds; longer than a backend takes to start. A CPU may just be slow.
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peer",
         nargs="*",
-        choices=[*dict.fromkeys(PEERS + LAYER_PEERS)],
+        choices=[*dict.fromkeys(peer for peers in _PEERS_BY_MODE.values() for peer in peers)],
         help="default: all that are installed",
     )
     parser.add_argument(
@@ -69,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fp8", choices=BLOCKWISE, help="also time our backends in FP8; default: the config's"
     )
     parser.add_argument("--layout", choices=LAYOUTS, help="of our parameters; default: stacked")
+    parser.add_argument(
+        "--narrow-router",
+        action="store_true",
+        help="in --mode layer: route in --dtype, not in fp32",
+    )
     parser.add_argument("--repeats", type=int, default=10, help="samples for each figure")
     parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
     parser.add_argument("--chart", type=Path, help="also draw them in this .png, .svg or .pdf")
@@ -121,9 +126,9 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
     backends, peers = (
         names and [*dict.fromkeys(names)] for names in (options.backend, options.peer)
     )
-    layout = options.layout or "stacked"
+    rest = options.config, fp8, options.layout or "stacked", not options.narrow_router
     return [
-        Task(name, shape, dtype, options.repeats, backends, peers, options.config, fp8, layout)
+        Task(name, shape, dtype, options.repeats, backends, peers, *rest)
         for name, shape in shapes.items()
     ]
 
@@ -146,6 +151,10 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingError(
             "--layout does not apply to --tune, whose tiles serve both layouts, or to --mode step, "
             "which follows its --config; leave it out."
+        )
+    if options.narrow_router and options.mode != "layer":
+        raise SettingError(
+            "--narrow-router applies only to --mode layer; add that, or leave it out."
         )
     if options.tune is not None:
         if not 0 < options.tune < math.inf:

@@ -18,7 +18,9 @@ from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
+from moe_plugin.layer.grouped_linear import LAYOUTS
 from scripts.host_time.idle_gpu import IdleGpu, idle_gpu
+from scripts.host_time.under_ddp import layer_under_ddp
 
 _SAMPLES = 10  # for each of `--repeats`: a step is short, and the scheduler disturbs many
 _STEPS = 10  # back to back, as in a sample on a GPU
@@ -37,6 +39,10 @@ def race(task: Task) -> list[Result]:
             f"Triton or NVRTC, and name only GPU backends (here: {', '.join(runnable) or 'none'})."
         )
     experts = {name: (contestants.build_experts(name, work), work) for name in backends}
+    for layout in LAYOUTS if "ddp" in (task.peers or ()) else ():
+        # With a few narrow tokens, the router's arithmetic on the CPU takes next to no time.
+        narrow = _workload(task.shape, 64, task.dtype, layout, rows=8)
+        experts[f"ddp_{layout}"] = layer_under_ddp(backends[0], narrow), narrow
     if "triton_dispatch" in (task.peers or ()):
         experts["triton_dispatch"] = contestants.build_experts("triton_dispatch", work), work
     if task.peers is None or "loop" in task.peers:
@@ -72,8 +78,10 @@ def _sample(ballast: torch.Tensor, experts: Experts, work: Workload, mark: Mark)
     mark("warm")
 
 
-def _workload(shape: Shape, width: int, dtype: torch.dtype, layout: str = "stacked") -> Workload:
-    sizes = {"hidden_size": width, "ffn_hidden_size": width, "rows": 2 * shape.num_experts}
+def _workload(
+    shape: Shape, width: int, dtype: torch.dtype, layout: str = "stacked", rows: int = 0
+) -> Workload:
+    sizes = {"hidden_size": width, "ffn_hidden_size": width, "rows": rows or 2 * shape.num_experts}
     return Workload(dataclasses.replace(shape, **sizes), dtype, _CPU, layout=layout)  # type: ignore[arg-type]
 
 

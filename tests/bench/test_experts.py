@@ -14,6 +14,7 @@ from moe_plugin.bench.contestants import peers
 from moe_plugin.bench.modes import experts
 from moe_plugin.bench.results import Result, Task, current_device
 from moe_plugin.bench.shapes import SHAPES, Shape, shape_named
+from moe_plugin.bench.workload import Workload
 from moe_plugin.cli import main
 
 PLAIN = ["loop", "grouped_mm", "dense", "gemms"]
@@ -33,7 +34,7 @@ def test_the_command_checks_and_times_every_contestant(tmp_path, capsys):
     assert document["torch"] == torch.__version__
     results = {(result["contestant"], result["counts"]): result for result in document["results"]}
     assert list(results) == [
-        *((n, c) for c in ("balanced", "skewed") for n in ("torch", "loop", "grouped_mm")),
+        *((n, c) for c in ("balanced", "skewed") for n in ("torch", "torch-grad", *PLAIN[:2])),
         ("dense", "dense"),
         ("gemms", "dense"),
     ]
@@ -42,16 +43,27 @@ def test_the_command_checks_and_times_every_contestant(tmp_path, capsys):
         assert result["failure"] is None
         assert (result["relative_error"] is None) == (name == "gemms")
         assert 0 < result["forward_ms"] < result["step_ms"]
-        assert result["dgrad_ms"] > 0
+        assert name == "torch-grad" or result["dgrad_ms"] > 0
         flops = 18 * 256 * 64 * 32
         assert result["step_tflops"] * 1e9 * result["step_ms"] == pytest.approx(flops)
     ours = results["torch", "skewed"]
     assert len(ours["kernel_ms"]) == 7
-    assert ours["speedup"] == {
-        name: pytest.approx(result["step_ms"] / ours["step_ms"])
-        for (name, counts), result in results.items()
-        if name != "torch" and counts != "balanced"
-    }
+    for name, counts, rivals in (
+        ("torch", "dense", PLAIN[2:]),
+        ("torch-grad", "skewed", PLAIN[:2]),
+    ):
+        ours = results[name, "skewed"]
+        ratios = {each: results[each, counts]["step_ms"] / ours["step_ms"] for each in rivals}
+        assert ours["speedup"] == pytest.approx(ratios)
+
+
+@pytest.mark.parametrize("name", ["torch", "torch-grad", "loop", "grouped_mm"])
+def test_only_those_whose_users_have_a_main_grad_pay_for_one(name):
+    work = Workload(SHAPES["tiny"], torch.bfloat16, current_device())
+    experts.autograd_step(
+        contestants.build_experts(name, work), work, work.balanced, timing.unmarked
+    )
+    assert [bool(grad.any()) for grad in work.main_grads.values()] == [name == "torch"] * 4
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -59,7 +71,7 @@ def test_the_peers_agree_on_every_activation(activation):
     results = race(
         Shape(16, 8, 3, 40, activation, bias=True), ["loop", "dense"], dtype=torch.float32
     )
-    assert [result.failure for result in results.values()] == [None] * 5
+    assert [result.failure for result in results.values()] == [None] * 7
 
 
 @pytest.mark.parametrize(("layout", "parameters"), [("stacked", 4), ("per_expert", 4 * 3)])

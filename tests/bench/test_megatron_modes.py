@@ -44,6 +44,22 @@ def test_a_whole_layer():
     assert 0 < ours.saved_bytes < stock.saved_bytes
 
 
+def router_dtypes():
+    seen = set()
+
+    def note(module, _, output):
+        if type(module).__name__ == "TopKRouter":
+            seen.add(output[0].dtype)
+
+    task = Task("tiny", SHAPES["tiny"], torch.bfloat16, 1, ["torch"], [], fp32_router=False)
+    with register_module_forward_hook(note):
+        return call_in("layer", "race", task)[0].failure, seen
+
+
+def test_the_router_can_compute_in_the_layers_dtype():
+    assert on_ranks(1, router_dtypes) == [(None, {torch.bfloat16})]
+
+
 def race_a_rival():
     """Their kernels need a GPU. The oracle takes the place of one."""
     from moe_plugin.bench.contestants import optional, rivals
@@ -61,7 +77,7 @@ def race_a_rival():
 
 
 def test_rivals_race_behind_the_same_router_and_we_in_the_layout_asked_for():
-    [((ours, liger, sonicmoe, *theirs), parameter_names)] = on_ranks(1, race_a_rival)
+    [((_, ours, liger, sonicmoe, *theirs), parameter_names)] = on_ranks(1, race_a_rival)
     assert "experts.linear_fc1.weight7" in parameter_names
     assert ours.relative_error < 1e-5
     assert (liger.failure, list(ours.speedup)) == (

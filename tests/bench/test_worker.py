@@ -51,6 +51,14 @@ def test_launches_do_not_depend_on_the_experts_and_counts_compile_nothing(tmp_pa
         assert result["cold_host_ms"] > 0
 
 
+@pytest.mark.exhaustive
+def test_the_host_is_timed_in_both_layouts_under_megatrons_ddp(tmp_path):
+    path, options = tmp_path / "host.json", "--shape 8x8x16x8 --backend cuda --peer ddp --repeats 1"
+    assert main(["bench", "--mode", "host", *options.split(), "--output", str(path)]) == 0
+    timed = [r["contestant"] for r in json.loads(path.read_text())["results"] if r["host_ms"]]
+    assert timed == ["cuda", "ddp_stacked", "ddp_per_expert"]
+
+
 def test_host_mode_says_what_to_do_without_a_c_compiler(monkeypatch, capsys):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert main(["bench", "--mode", "host"]) == 2

@@ -13,7 +13,7 @@ from moe_plugin.backends.interface import Problem
 from moe_plugin.bench.contestants import deepgemm, optional, peers, rivals, stock
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts
-from moe_plugin.bench.results import FP8_SUFFIX
+from moe_plugin.bench.results import FP8_SUFFIX, GRAD_SUFFIX, backend_of, uses_grad
 from moe_plugin.bench.workload import Counts, Workload, build_layer
 
 _PLAIN = {
@@ -52,7 +52,10 @@ def build_experts(name: str, work: Workload) -> Experts:
     for parameter_name, _ in [*layer.named_parameters()]:
         stacked, index = stock.stacked_place(parameter_name)
         parameter = torch.nn.Parameter(work.parameters[stacked].data[index])
-        parameter.main_grad = work.main_grads[stacked][index]  # type: ignore[attr-defined]
+        if uses_grad(name):
+            work.lend(parameter, stacked, index, uses_grad=True)
+        else:
+            parameter.main_grad = work.main_grads[stacked][index]  # type: ignore[attr-defined]
         linear, _, kind = parameter_name.partition(".")
         setattr(layer.get_submodule(linear), kind, parameter)
     layer.cache_fp8_weights()
@@ -66,7 +69,7 @@ def engine_of(name: str, work: Workload) -> Engine:
     problem = work.problem._replace(
         fp8=Recipe.named(work.fp8 if name.endswith(FP8_SUFFIX) else None)
     )
-    return engine_for(name.removesuffix(FP8_SUFFIX), problem, Needs(work.shape.bias))
+    return engine_for(backend_of(name), problem, Needs(work.shape.bias))
 
 
 def _undirected(work: Workload) -> Engine:
@@ -76,6 +79,12 @@ def _undirected(work: Workload) -> Engine:
     if isinstance(engine.kernels.dispatch, DirectDispatch):
         engine.kernels.dispatch = NvidiaDispatch(work.device)
     return engine
+
+
+def ours_against(peers: Sequence[str], backends: Sequence[str], work: Workload) -> list[str]:
+    """Each backend, and again with `.grad` if a peer has that, and again in FP8 if asked."""
+    with_grad = [name + GRAD_SUFFIX for name in backends] if any(map(uses_grad, peers)) else []
+    return [*backends, *with_grad, *(in_fp8(backends, work) if work.fp8 else ())]
 
 
 def in_fp8(backends: Sequence[str], work: Workload) -> list[str]:

@@ -107,4 +107,7 @@ def _grouped_mlp(
 
 
 def _leaves(work: Workload, index: int | slice) -> dict[str, Tensor]:
-    return {name: work.lend(work.x.new_empty(0), name, index) for name in work.parameters}
+    return {
+        name: work.lend(work.x.new_empty(0), name, index, uses_grad=True)
+        for name in work.parameters
+    }

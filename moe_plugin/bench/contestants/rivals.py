@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.contestants import optional, stock
+from moe_plugin.bench.results import GRAD_SUFFIX
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
@@ -68,7 +69,7 @@ def moe_layer(name: str, work: Workload) -> Any:
     optional.require(name)
     if not suit(work):
         raise SettingError(f"{name} is compared only on plain SwiGLU; use another shape.")
-    layer = stock.moe_layer("torch", work, layout="stacked")
+    layer = stock.moe_layer("torch" + GRAD_SUFFIX, work, layout="stacked")
     weights = layer.experts.linear_fc1.weight, layer.experts.linear_fc2.weight
 
     def forward(tokens: Tensor, _: None, probs: Tensor, routing: Any) -> tuple[Tensor, None]:

@@ -12,7 +12,7 @@ from torch import distributed
 
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
-from moe_plugin.bench.results import FP8_SUFFIX
+from moe_plugin.bench.results import FP8_SUFFIX, backend_of, uses_grad
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
@@ -32,7 +32,16 @@ def top_k(work: Workload) -> int:
 
 
 def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
-    """`name` is one of `STOCK`, or one of our backends. The router is left uninitialised."""
+    """`name` is one of `STOCK`, or one of our contestants. The router is left uninitialised."""
+    layer = unfilled_layer(name, work, layout or work.layout)
+    for local_name, parameter in layer.experts.named_parameters():
+        work.lend(parameter, *stacked_place(local_name), uses_grad(name))
+    if name.endswith(FP8_SUFFIX):
+        layer.experts.cache_fp8_weights()
+    return layer
+
+
+def unfilled_layer(name: str, work: Workload, layout: str) -> Any:
     optional.require(name)
     start_megatron()
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -46,17 +55,13 @@ def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
         num_experts=config.num_moe_experts,
         moe_grouped_gemm=config.moe_grouped_gemm,
     )
-    backend, fp8 = name.removesuffix(FP8_SUFFIX), work.fp8 if name.endswith(FP8_SUFFIX) else None
+    fp8 = work.fp8 if name.endswith(FP8_SUFFIX) else None
     if name not in STOCK:
-        spec = with_fused_experts(spec, backend, layout=layout or work.layout, fp8=fp8)
+        spec = with_fused_experts(spec, backend_of(name), layout=layout, fp8=fp8)
     layer = (
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     )
     layer.set_layer_number(1)
-    for local_name, parameter in layer.experts.named_parameters():
-        work.lend(parameter, *stacked_place(local_name))
-    if fp8:
-        layer.experts.cache_fp8_weights()
     return layer
 
 
@@ -123,7 +128,7 @@ def _config(name: str, work: Workload) -> Any:
         perform_initialization=False,
         moe_router_topk=top_k(work),
         moe_router_pre_softmax=True,
-        moe_router_dtype="fp32",
+        moe_router_dtype="fp32" if work.fp32_router else None,
         moe_router_load_balancing_type="none",
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=grouped,

@@ -13,7 +13,7 @@ from moe_plugin.bench.contestants import deepgemm
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts, loop
 from moe_plugin.bench.kernel_step import kernel_step
-from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device
+from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device, uses_grad
 from moe_plugin.bench.timing import Mark, Step, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import (
@@ -71,8 +71,8 @@ def autograd_step(experts: Experts, work: Workload, counts: Counts, mark: Mark) 
 def _heats(task: Task, work: Workload) -> list[tuple[Counts, list[str]]]:
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
     peers = contestants.installed_peers(contestants.PEERS) if task.peers is None else task.peers
-    quantised = contestants.in_fp8(backends, work) if task.fp8 else []
-    grouped = [*backends, *quantised, *(name for name in peers if name not in _BARE)]
+    ours = contestants.ours_against(peers, backends, work)
+    grouped = [*ours, *(name for name in peers if name not in _BARE)]
     races_deepgemm = deepgemm.NAME in peers and (task.fp8 or task.peers)
     bare = [deepgemm.NAME] if races_deepgemm else []
     heats = [(work.balanced, grouped + bare), (work.skewed, grouped)]
@@ -84,8 +84,8 @@ def _heats(task: Task, work: Workload) -> list[tuple[Counts, list[str]]]:
 
 
 def _reference(work: Workload, counts: Counts) -> list[Tensor]:
-    work.zero_grads()
-    outputs = autograd_step(loop(work), work, counts, unmarked)
+    with work.collecting_grads():
+        outputs = autograd_step(loop(work), work, counts, unmarked)
     return [*outputs, *(grad.clone() for grad in work.main_grads.values())]
 
 
@@ -110,7 +110,7 @@ class _Entry:
             self.built[self.name] = contestants.build_experts(self.name, work)
         experts = self.built[self.name]
         steps: dict[str, Step] = {"step": functools.partial(autograd_step, experts, work, counts)}
-        if self.result.ours:
+        if self.result.ours and not uses_grad(self.name):
             if (engine := contestants.engine_of(self.name, work)).kernels is not None:
                 placed = contestants.counts_for(engine, counts)
                 (cache := WeightCache()).start()
@@ -128,8 +128,10 @@ class _Entry:
     def qualify(self, reference: list[Tensor]) -> None:
         """Check the results, and measure the memory. Raises if they are wrong."""
         work, result, steps = self.work, self.result, self.steps()
-        work.zero_grads()
-        with poisoned_memory() if result.ours else contextlib.nullcontext():
+        with (
+            work.collecting_grads(),
+            poisoned_memory() if result.ours else contextlib.nullcontext(),
+        ):
             outputs = steps["step"](unmarked)
         if self.name not in ("gemms", deepgemm.NAME):  # which compute no MLP
             outputs += work.main_grads.values()

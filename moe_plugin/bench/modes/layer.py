@@ -25,17 +25,20 @@ from moe_plugin.errors import SettingError
 
 def race(task: Task) -> list[Result]:
     work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
+    work.fp32_router = task.fp32_router
     if task.shape.rows % (top_k := stock.top_k(work)):
         raise SettingError(
             f"--mode layer routes each token of {task.name} to {top_k} experts, but it has "
             f"{task.shape.rows} rows; use a multiple of {top_k}."
         )
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
-    backends = [*backends, *(contestants.in_fp8(backends, work) if task.fp8 else ())]
     usual = contestants.LAYER_PEERS if rivals.suit(work) else stock.STOCK
     peers = contestants.installed_peers(usual) if task.peers is None else task.peers
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
-    results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
+    results = [
+        Result(task.name, "routed", name)
+        for name in (*contestants.ours_against(peers, backends, work), *peers)
+    ]
     timed: dict[str, list[Timed]] = {}
 
     def qualify(result: Result) -> None:
@@ -102,7 +105,6 @@ class _Layer:
         def note_counts(_: object, __: object, routes: tuple[Tensor, Tensor]) -> None:
             self.counts = self.work.counts("routed", routes[1].sum(0))
 
-        self.work.zero_grads()
-        with self.layer.router.register_forward_hook(note_counts):
+        with self.work.collecting_grads(), self.layer.router.register_forward_hook(note_counts):
             outputs = self.step(unmarked)
         return [*outputs, *self.router_grads, *self.work.main_grads.values()]
