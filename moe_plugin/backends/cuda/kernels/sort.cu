@@ -47,16 +47,14 @@ struct Chunk : Arguments {
 
   // Numbers each slot among the chunk's slots of its expert, and counts those.
   DEVICE void count_slots() const {
-    if (routing_map) {
+    if (routing_map)
       for (int token = first_token + warp; token < end_token; token += WARPS) list_experts(token);
-      ptx::sync_block();
-    }
     // Shared memory has counters for this many keys. More take further passes.
     constexpr int WINDOW = SHARED_BYTES / 4;
     for (int first_key = 0; first_key < keys; first_key += WINDOW) {
       const int size = smaller(keys - first_key, WINDOW);
       for (int i = thread; i < size; i += THREADS) ptx::store_shared(shared(i), 0u);
-      ptx::sync_block();
+      ptx::sync_block();  // for the indices too
       for (int first = first_slot; first < end_slot; first += THREADS)
         number_slots(first, first_key, size);
       for (int i = thread; i < size; i += THREADS)
