@@ -310,6 +310,34 @@ def test_experts_that_bypass_the_registry_are_refused_when_built_or_switched(fam
             model.set_experts_implementation(request)
 
 
+def test_a_model_can_be_switched_after_peft_has_wrapped_its_experts():
+    model = peft.get_peft_model(pair()[0], peft.LoraConfig(target_parameters=["down_proj"], **LORA))
+    model.set_experts_implementation("moe_plugin")
+    assert model.config._experts_implementation == "moe_plugin"
+    outcome(model)
+
+
+def use_the_switch():
+    moe_plugin.enable("triton")
+    with mock.patch.object(moe_plugin.transformers.coverage.logger, "warning") as log:
+        tiny_model("qwen3_moe", "eager")
+        model = tiny_model("qwen3_moe", "moe_plugin", num_hidden_layers=1)
+        with mock.patch.object(moe_plugin.transformers, "routed_experts") as run:
+            run.return_value = torch.zeros(TEXT.numel(), 32)
+            model(TEXT), model(TEXT)
+    assert run.call_args.kwargs["backend"] == "triton"
+    moe_plugin.enable(fp8="blockwise")
+    with pytest.raises(SettingError, match="the option fp8=blockwise works only in Megatron"):
+        model(TEXT)
+    return [call.args[0] for call in log.call_args_list]
+
+
+def test_enable_passes_its_options_on_and_each_model_is_reported_once():
+    [(stock, ours)] = on_ranks(1, use_the_switch, cpu_mode=False)
+    assert stock.startswith("moe_plugin runs none of the MoE layers of a qwen3_moe model, unless")
+    assert ours == "moe_plugin runs 1 of the model's 1 MoE layers, on the triton backend."
+
+
 def test_quantised_experts_are_refused():
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
     from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer

@@ -9,6 +9,7 @@ from megatron.core import __version__ as megatron_version
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
@@ -30,9 +31,10 @@ _STOCK_EXPERTS = [
 class FusedMoELayer(MoELayer):
     """Sits directly above `MoELayer`, so a family's subclass keeps everything that it overrides."""
 
-    family: ClassVar[type[MoELayer]]  # the class that this one was made from
+    family: ClassVar[Any]  # the class that this one was made from
     options: ClassVar[Options]
     experts: FusedExperts
+    token_dispatcher: MoETokenDispatcher
 
     def __init__(
         self, config: TransformerConfig, submodules: MoESubmodules, *args: Any, **kwargs: Any
@@ -90,7 +92,7 @@ class FusedMoELayer(MoELayer):
 
 
 @functools.cache
-def fused_layer_class(family: object, options: Options) -> type[FusedMoELayer]:
+def fused_layer_class(family: object, options: Options) -> type:
     """Return the subclass of `MoELayer`, or of a family's own subclass, that has our experts.
 
     It has the family's name. A checkpoint's run_config.yaml names the classes in a spec, and the

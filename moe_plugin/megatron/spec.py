@@ -63,7 +63,7 @@ def with_fused_experts(
 def _transformer_configs(config: Any) -> dict[str | None, TransformerConfig]:
     """By field. A provider is such a config itself, and has the key None."""
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
-    candidates = {None: config, **fields}
+    candidates: dict[str | None, Any] = {None: config, **fields}
     return {name: each for name, each in candidates.items() if isinstance(each, TransformerConfig)}
 
 
@@ -109,13 +109,18 @@ class _GptSpec:
 gpt_spec = _GptSpec()
 
 
+class _HybridSpec(ModuleSpec):
+    def to_cfg_dict(self) -> None:
+        """A checkpoint records it as the default spec. Megatron cannot load one spelt out."""
+
+
 def default_hybrid_spec() -> ModuleSpec:
     """For `--spec moe_plugin.megatron hybrid_spec`, with its options from MOE_PLUGIN_OPTIONS."""
     if megatron_at_least("0.18"):
         from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec as spec
     else:
         from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec as spec
-    return with_fused_experts(spec, **vars(Options.from_environment()))
+    return _HybridSpec(**vars(with_fused_experts(spec, **vars(Options.from_environment()))))
 
 
 def _is_pipeline_stage(spec: Any) -> bool:

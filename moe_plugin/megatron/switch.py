@@ -4,6 +4,7 @@ Some families make their spec inside the model, where no wrapper of a spec can r
 them construct a `MoELayer`, so the choice of class is made there.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -33,6 +34,7 @@ class _Request:
     def __init__(self, options: Options) -> None:
         self.options = options
         watch_models()
+        _watch_providers()
 
     def __reduce__(self) -> tuple:
         return _Request, (self.options,)
@@ -48,15 +50,22 @@ def fuse_layers_of(config: TransformerConfig, options: Options) -> None:
     vars(config)[_REQUEST] = _Request(options)
 
 
+@functools.cache
 def watch_models() -> None:
     """From now on, a model that should have the fused experts is an error without them."""
     patch_megatron()
     apply_patches(Scope.SWITCH)
+    register_post_import_hook(_guard_ms_swift, "swift.megatron.utils.utils")
+
+
+@functools.cache
+def _watch_providers() -> None:
+    register_post_import_hook(_follow_providers, "megatron.bridge.models.model_provider")
 
 
 # On the base class, so that `inspect.signature(MoELayer)` still describes its `__init__`.
 @wrap(Scope.SWITCH, BaseMoELayer, "__new__")
-def _choose_class(original: Callable, kind: type, /, *args: Any, **kwargs: Any) -> BaseMoELayer:
+def _choose_class(original: Callable, kind: Any, /, *args: Any, **kwargs: Any) -> BaseMoELayer:
     """A layer becomes ours if its config or `enable()` asks for that."""
     config = args[0] if args else kwargs.get("config")
     if config is None:  # It is being copied.
@@ -77,6 +86,26 @@ def _check_model(original: Callable, model: LanguageModule, /, *args: Any, **kwa
     return original(model, *args, **kwargs)
 
 
+def _follow_providers(providers: ModuleType) -> None:
+    @wrap(
+        Scope.BRIDGE,
+        providers.ModelProviderMixin,
+        "provide_distributed_model",
+        when=lambda provider: hasattr(provider, _REQUEST),
+    )
+    def provide(original: Callable, provider: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Some providers make a new config from their fields, which loses the request."""
+        global _options_for_every_layer
+        before = _options_for_every_layer
+        _options_for_every_layer = getattr(provider, _REQUEST).options
+        try:
+            return original(provider, *args, **kwargs)
+        finally:
+            _options_for_every_layer = before
+
+    apply_patches(Scope.BRIDGE)
+
+
 def _guard_ms_swift(utils: ModuleType) -> None:
     @wrap(
         Scope.MS_SWIFT,
@@ -93,6 +122,3 @@ def _guard_ms_swift(utils: ModuleType) -> None:
         )
 
     apply_patches(Scope.MS_SWIFT)
-
-
-register_post_import_hook(_guard_ms_swift, "swift.megatron.utils.utils")

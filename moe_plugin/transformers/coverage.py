@@ -79,8 +79,9 @@ def _say(message: str) -> None:
 
 
 def _is_ours(experts: Any) -> bool:
-    # The registry's decorator sets `is_transposed`.
-    return hasattr(experts, "is_transposed") and experts.config._experts_implementation == NAME
+    """The registry's decorator sets `is_transposed`. peft may have wrapped the module."""
+    modules = (each for each in experts.modules() if hasattr(each, "is_transposed"))
+    return any(each.config._experts_implementation == NAME for each in modules)
 
 
 def refusal(experts: nn.Module, reason: str) -> SettingError:

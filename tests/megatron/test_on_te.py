@@ -12,10 +12,10 @@ from tests.support.te_source import BLACKWELL, check_under
 @pytest.mark.parametrize(
     ("names", "marks"),
     [
-        ("bridge interleaving routing", "not exhaustive"),
+        ("bridge families interleaving routing", "not exhaustive"),
         ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive"),
         ("blockwise_experts trainer", "not exhaustive"),
-        exhaustive("cuda_graphs", "exhaustive"),
+        exhaustive("cuda_graphs families", "exhaustive"),
     ],
 )
 def test_on_te(names, marks):

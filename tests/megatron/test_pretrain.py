@@ -1,4 +1,4 @@
-"""Megatron's own `pretrain`, on two ranks, with `--spec moe_plugin.megatron gpt_spec`."""
+"""Megatron's own `pretrain`, on two ranks, under `--spec` and under `moe-plugin run`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import yaml
 
 from moe_plugin.megatron import gpt_spec
 from moe_plugin.megatron.versions import megatron_at_least
+from tests.support import te_source
 from tests.support.moe_layer import SETTINGS
 from tests.support.training import ROOT, assert_same_curve
 
@@ -37,22 +38,26 @@ SPEC = "--spec moe_plugin.megatron gpt_spec"
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 
 
-def pretrain(flags, options=""):
-    script = ROOT / "tests" / "support" / "pretrain_gpt.py"
-    command = [sys.executable, *TORCHRUN.split(), script, *JOB.split(), *flags.split()]
+def pretrain(flags, options="", under=()):
+    job = f"{TORCHRUN} -m tests.support.pretrain_gpt {JOB} {flags}"
+    command = [*under, sys.executable, *job.split()]
     environment = {
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "MOE_PLUGIN_OPTIONS": options,
     }
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
 
 
-def curve(flags, options="", experts="FusedExperts", delayed=False):
-    done = pretrain(flags, options)
+def curve(flags, options="", experts="FusedExperts", delayed=False, under=()):
+    done = pretrain(flags, options, under)
     assert done.returncode == 0, done.stderr[-5000:]
     steps = [json.loads(line) for line in re.findall(r"STEP (\{.*?\})", done.stdout)]
     assert {(step["experts"], step["delayed"]) for step in steps} == {(experts, delayed)}
+    reports = re.findall("moe_plugin runs .* on the (.*) backend", done.stdout + done.stderr)
+    assert reports == ["torch"] * (experts == "FusedExperts")
     return steps
 
 
@@ -96,6 +101,21 @@ def test_one_flag_continues_a_stock_job_and_dropping_it_goes_back(tmp_path):
     assert not megatron_at_least("0.21") or list(fused.glob("iter_*/run_config.yaml"))
     back = curve(f"{RESHARDABLE} --load {fused} --ckpt-step 4", experts="SequentialMLP")
     assert_same_curve(back, wanted[4:])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not megatron_at_least("0.21"), reason="it is written for megatron-core 0.21")
+def test_a_hybrid_job_goes_on_under_its_flag_and_under_the_command(tmp_path, monkeypatch):
+    te_source.folders_of(te_source.BLACKWELL.release)
+    monkeypatch.setenv(te_source.SETUP_VARIABLE, json.dumps(te_source.BLACKWELL))
+    hybrid = "--hybrid-layer-pattern E- --transformer-impl transformer_engine --moe-grouped-gemm"
+    hybrid += " --normalization RMSNorm --disable-bias-linear --position-embedding-type none"
+    wanted = curve(f"{hybrid} --save {tmp_path}", experts="TEGroupedMLP")
+    resumed, options = f"{hybrid} --load {tmp_path} --ckpt-step 2", "backend=torch"
+    flag = curve(f"{resumed} --spec moe_plugin.megatron hybrid_spec", options)
+    assert_same_curve(flag, wanted[2:])
+    run = sys.executable, "-m", "moe_plugin", "run"
+    assert_same_curve(curve(resumed, options, under=run), wanted[2:])
 
 
 def test_stacked_experts_refuse_the_default_optimizer_format_before_training():

@@ -10,6 +10,7 @@ from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron import with_fused_experts
 from moe_plugin.megatron.moe_layer import FusedMoELayer, class_and_submodules
+from moe_plugin.megatron.versions import megatron_at_least
 
 pytestmark = pytest.mark.smoke
 
@@ -78,3 +79,12 @@ def test_options_from_the_environment(monkeypatch):
 def test_the_last_wrapping_gives_the_options():
     twice = with_fused_experts(with_fused_experts(get_gpt_layer_local_spec(num_experts=4)), "torch")
     assert class_and_submodules(twice.submodules.mlp)[0].options == Options("torch")
+
+
+@pytest.mark.skipif(not megatron_at_least("0.21"), reason="older releases save no callable")
+def test_a_fused_spec_is_saved_as_the_original():
+    from megatron.training.config.utils import serialize_value
+
+    spec = get_gpt_layer_local_spec(num_experts=4)
+    assert "mlp" in serialize_value(spec)["submodules"]
+    assert serialize_value(with_fused_experts(spec)) == serialize_value(spec)

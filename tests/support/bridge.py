@@ -24,7 +24,7 @@ def import_bridge():
 
 def stand_in_for(*modules):
     for name in modules:
-        sys.modules.setdefault(name, mock.MagicMock(__spec__=sys.__spec__))
+        sys.modules.setdefault(name, mock.MagicMock(__spec__=sys.__spec__, __path__=[]))
 
 
 def built(provider):

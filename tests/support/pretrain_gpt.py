@@ -7,8 +7,14 @@ import functools
 import itertools
 import json
 import types
+from unittest import mock
 
 import torch
+
+from tests.support import te_source
+
+if setup := te_source.current_setup():  # Before Megatron, which looks for it when imported.
+    te_source.load(setup)
 
 from moe_plugin.megatron.compat import Scope, apply_patches, cpu
 from moe_plugin.megatron.compat.optimizer_state import loadable_torch_adam
@@ -65,6 +71,11 @@ def with_torch_adam(load_checkpoint):
 if __name__ == "__main__":
     cpu.run_megatron_on_cpu()
     apply_patches(Scope.CRASHES)
+    if setup:
+        from transformer_engine.pytorch.module.base import TransformerEngineBaseModule as Base
+
+        te_source.run_tes_own_layers()
+        Base.__init__ = mock.patch("torch.cuda.is_available", mock.Mock())(Base.__init__)
 
     from megatron.core.enums import ModelType
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
@@ -83,7 +94,8 @@ if __name__ == "__main__":
 
     datasets.is_distributed = True
     flags = arguments.parse_and_validate_args()
-    model = argument_utils.gpt_config_from_args(flags)
+    kind = "hybrid" if flags.hybrid_layer_pattern else "gpt"
+    model = getattr(argument_utils, f"{kind}_config_from_args")(flags)
     container = argument_utils.pretrain_cfg_container_from_args(flags, model)
     if hasattr(global_vars, "set_run_config"):  # from 0.20
         global_vars.set_run_config(container)

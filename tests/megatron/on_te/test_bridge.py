@@ -7,11 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
+from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import gpt_spec, with_fused_experts
+from moe_plugin.training import ranks
 from tests.support.bridge import ON_THE_CPU, built, import_bridge
 from tests.support.gpt_job import experts_of
+from tests.support.moe_layer import SETTINGS
 from tests.support.ranks import on_ranks
 from tests.support.te_source import run_tes_own_layers
 
@@ -136,6 +139,35 @@ def test_one_line_adds_the_experts_and_the_saved_config_needs_no_plugin(tmp_path
     published(tmp_path, "qwen3_moe")
     [kinds] = on_ranks(1, build_save_and_build_again, tmp_path, kind, spec)
     assert kinds == [("FusedExperts", True), ("TEGroupedMLP", False)]
+
+
+def build_the_hybrid_spec_and_what_it_saves():
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer.spec_utils import import_module
+    from megatron.training.models.hybrid import HybridModelBuilder, HybridModelConfig
+
+    run_tes_own_layers()
+    config = HybridModelConfig(
+        transformer=TransformerConfig(**SETTINGS | ON_THE_CPU),
+        hybrid_stack_spec=import_module(("moe_plugin.megatron", "hybrid_spec")),
+        hybrid_layer_pattern="E",
+        vocab_size=32,
+    )
+    saved = config.as_dict()
+    assert "moe_plugin" not in str(saved)
+    with (
+        ranks.model_parallel(config.transformer),
+        mock.patch("torch.cuda.is_available", return_value=True),
+    ):
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        configs = config, HybridModelConfig.from_dict(saved)
+        models = [HybridModelBuilder(each).build_model(groups) for each in configs]
+    return [type(experts).__name__ for model in models for experts in experts_of(model)]
+
+
+def test_a_saved_hybrid_spec_has_megatrons_own_moe_layer():
+    kinds = on_ranks(1, build_the_hybrid_spec_and_what_it_saves)
+    assert kinds == [["FusedExperts", "TEGroupedMLP"]]
 
 
 def test_the_flags_spec_does_not_replace_a_providers_layers(tmp_path):
