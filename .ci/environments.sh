@@ -53,6 +53,8 @@ install_current_stack() {
     nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88 >/dev/null
   install_aside "$current" bridge --no-deps megatron-bridge==0.8.0 peft==0.21.0 \
     accelerate==1.16.0 >/dev/null
+  install_aside "$current" stacks/trl --no-deps trl==1.20.0 datasets==5.2.0 pandas==3.1.2 \
+    dill==0.4.1 multiprocess==0.70.19 xxhash==4.1.0 >/dev/null
   install_te_releases 2.17.0 2.21.0
   install_cuda_12 12.8.93
 }
@@ -64,7 +66,8 @@ install_into_current() {
 test_current() {
   PYTHON=$current MOE_PLUGIN_TEST_TE=$extras/te-current MOE_PLUGIN_TEST_CUTE=$extras/cute \
     MOE_PLUGIN_TEST_TE_RELEASES=$extras/te-releases MOE_PLUGIN_TEST_BRIDGE=$extras/bridge \
-    MOE_PLUGIN_TEST_CUDA_12=$extras/cuda-12 test_quietly "$@"
+    MOE_PLUGIN_TEST_CUDA_12=$extras/cuda-12 MOE_PLUGIN_TEST_STACKS=$extras/stacks \
+    test_quietly "$@"
 }
 
 test_quietly() {

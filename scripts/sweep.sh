@@ -2,7 +2,7 @@
 # Runs what CI leaves out: the exhaustive cases, and other releases of what the plugin builds on.
 set -euo pipefail
 
-ALL_PARTS=(cases te triton megatron transformers)
+ALL_PARTS=(cases te triton megatron transformers stacks)
 for part in "$@"; do
   if [[ " ${ALL_PARTS[*]} " != *" $part "* ]]; then
     echo "usage: scripts/sweep.sh [PART ...], with any of: ${ALL_PARTS[*]} (default: all)" >&2
@@ -33,7 +33,7 @@ for part in "$@"; do
   case $part in
     cases)
       install_cuda_12 12.3.107 12.6.77
-      test_current -m exhaustive --ignore tests/backends/te || failed+=(cases)
+      test_current -m exhaustive --ignore tests/backends/te --ignore tests/test_stacks.py || failed+=(cases)
       ;;
     te)
       install_te_releases 2.13.0 2.15.0 2.16.0
@@ -59,6 +59,14 @@ for part in "$@"; do
         failed+=(transformers)
       PYTHON=$current MOE_PLUGIN_TEST_TRANSFORMERS_4=$old test_quietly -m '' \
         tests/training/weights/test_export_files.py -k transformers_4 || failed+=(transformers)
+      ;;
+    stacks)
+      install_aside "$current" stacks/verl --no-deps verl==0.9.1 megatron-bridge==0.6.2 >/dev/null
+      install_aside "$current" stacks/ms-swift --no-deps ms-swift==4.6.0 mcore-bridge==1.6.5 >/dev/null
+      install_aside "$current" stacks/axolotl --no-deps axolotl==0.21.0 addict >/dev/null
+      # verl does not import on megatron-core 0.21, and ms-swift requires one before 0.20.
+      older=$(install_aside "$current" megatron-core-0.19.2 --no-deps megatron-core==0.19.2)
+      PYTHONPATH=$older test_current -m exhaustive tests/test_stacks.py || failed+=(stacks)
       ;;
   esac
 done
