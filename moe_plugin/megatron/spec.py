@@ -62,8 +62,8 @@ def with_fused_experts(
 
 def _transformer_configs(config: Any) -> dict[str | None, TransformerConfig]:
     """By field. A provider is such a config itself, and has the key None."""
-    fields = vars(config) if dataclasses.is_dataclass(config) else {}
-    candidates: dict[str | None, Any] = {None: config, **fields}
+    fields: dict = vars(config) if dataclasses.is_dataclass(config) else {}
+    candidates = {None: config, **fields}
     return {name: each for name, each in candidates.items() if isinstance(each, TransformerConfig)}
 
 
