@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from moe_plugin import GroupedMLP
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda import compiler
 from moe_plugin.backends.cuda.kernel import SOURCES, kernels_of_a_step, weight_gemm
 from moe_plugin.backends.cuda.launch import CudaKernels
@@ -126,7 +127,7 @@ def test_a_serialised_wgmma_would_be_reported(tmp_path):
     assert source.count(commit) == 1
     shutil.copytree(SOURCES, tmp_path, dirs_exist_ok=True)
     (tmp_path / "hopper.cuh").write_text(source.replace(commit, f"sums[0][0].at[0] *= 2; {commit}"))
-    tiles = built_in_tiles("sm_90")[0]
+    tiles = built_in_tiles("sm_90", Activation.named("swiglu"))
     kernel = weight_gemm("fc1_wgrad", tiles.fc1_wgrad, BF16, *[torch.float32] * 3)
     with mock.patch.object(compiler, "SOURCES", tmp_path):
         *_, warnings = read_ptxas_log(compiler._compile(kernel, "sm_90").log)
@@ -208,6 +209,31 @@ def test_fp8_through_the_row_map_compiles_without_spills():
         "quantise_x",
     }
     assert all((r["spill_bytes"], r["warnings"]) == (0, []) for r in reports), reports
+
+
+COMPILE_ACTIVATION = """
+import sys, torch
+from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
+from moe_plugin.backends.interface import Problem
+from moe_plugin.backends.triton.compile import compile_step
+
+name, arch, fp8 = sys.argv[1:]
+activation = Activation.named(name, 7.0 if "clamp" in name else None)
+sizes = (2816, 704) if "tanh" in name else (3584, 3072)  # Gemma 4's and Kimi K3's
+recipe = Recipe.named(fp8 or None)
+problem = Problem(16, *sizes, activation, torch.bfloat16, torch.device("meta"), recipe)
+reports = compile_step(problem, arch, False, 32768)
+assert len(reports) >= 8 and not any(r.spill_bytes or r.warnings for r in reports), reports
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", ["tanh_geglu", "post_clamp_swiglu", "situ_glu"])
+@pytest.mark.parametrize(("arch", "fp8"), [("sm_80", ""), ("sm_90", ""), ("sm_90", "blockwise")])
+def test_tritons_other_activations_do_not_spill(activation, arch, fp8):
+    command = [sys.executable, "-c", COMPILE_ACTIVATION, activation, arch, fp8]
+    subprocess.check_call(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT)
 
 
 @pytest.mark.slow

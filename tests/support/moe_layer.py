@@ -1,6 +1,7 @@
 """A real MoELayer, for code that runs on ranks."""
 
 import contextlib
+import re
 
 import torch
 
@@ -35,6 +36,20 @@ def moe_layer(plugin=None, stock=False, **settings):
         layer = build_module(spec, config=config).mlp
         layer.experts.oracle_options = {}
         yield layer
+
+
+def outcome(layer):
+    """With the same weights, whatever the class of the experts."""
+    by_name = {
+        re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", n): p for n, p in layer.named_parameters()
+    }
+    torch.manual_seed(0)
+    for _, parameter in sorted(by_name.items()):
+        parameter.data.normal_(0, 0.3)
+    tokens = torch.randn(24, 1, 16, device=parameter.device, requires_grad=True)
+    output, _ = layer(tokens)
+    output.backward(torch.randn_like(output))
+    return {"output": output, "tokens": tokens.grad} | {n: p.grad for n, p in by_name.items()}
 
 
 def with_ddp(module, config, **options):

@@ -30,6 +30,8 @@ def test_ten_steps(stock, tmp_path, options):
             )
         ),
         ("model.activation_func=gelu", "model.gated_linear_unit=false", "model.moe_layer_freq=2"),
+        exhaustive(("model.activation_func=fast_gelu",)),
+        exhaustive(("model.activation_func=fast_gelu", "model.gated_linear_unit=false")),
         exhaustive(("model.activation_func=squared_relu", "model.gated_linear_unit=false")),
         (
             "model.moe_apply_probs_on_input=true",

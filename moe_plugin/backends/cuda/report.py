@@ -34,9 +34,11 @@ def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
     activations += [Activation.named(name, clamp=1.0) for name in clamped]
     activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
     either = (torch.float32, dtype)
-    steps = itertools.product(
-        built_in_tiles(arch), activations, [dtype], either, either, [True], (False, True)
-    )
+    steps = [
+        (built_in_tiles(arch, activation), activation, dtype, probs, grad, True, fused)
+        for activation in activations
+        for probs, grad, fused in itertools.product(either, either, (False, True))
+    ]
     return _reports([*dict.fromkeys(k for step in steps for k in kernels_of_a_step(*step))], arch)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.gpu.tuning import tuned
 from moe_plugin.backends.interface import Problem
 
@@ -83,20 +84,20 @@ def _hopper(loop: str, n: int, stages: int, **options: Any) -> Tile:
     return replace(tile, buffers=(SHARED_LIMITS["sm_90"] - tile.shared_bytes) // _BUFFER_BYTES)
 
 
-def built_in_tiles(arch: str) -> list[Tiles]:
-    """Between them, these hold every tile that a kernel can get without a tile table."""
+def built_in_tiles(arch: str, activation: Activation) -> Tiles:
     if arch != "sm_90":
         narrow = Tile("ampere", 128, stages=3, buffers=4, band=16)
         wide = replace(narrow, n=256)
         fits = wide.shared_bytes <= SHARED_LIMITS[arch]
-        # The fc2 dgrad's epilogue would spill beside a wide tile's sums.
-        return [Tiles(*[wide if fits else narrow] * 6)._replace(fc2_dgrad=narrow)]
+        # The fc2 dgrad's epilogue would spill beside a wide tile's sums, and so would SiTU.
+        tiles = Tiles(*[wide if fits else narrow] * 6)._replace(fc2_dgrad=narrow)
+        return tiles._replace(fc1_forward=narrow) if activation.function == "situ" else tiles
     wide = _hopper("cooperative", 256, 4, prefetch=True)
-    return [Tiles(*[wide] * 6)._replace(fc2_dgrad=_hopper("pingpong", 128, 5))]
+    return Tiles(*[wide] * 6)._replace(fc2_dgrad=_hopper("pingpong", 128, 5))
 
 
 def tiles_for(arch: str, problem: Problem) -> Tiles:
-    return tuned("cuda", arch, problem, built_in_tiles(arch)[0], fault)
+    return tuned("cuda", arch, problem, built_in_tiles(arch, problem.activation), fault)
 
 
 def fault(arch: str, problem: Problem, tiles: Tiles) -> str | None:

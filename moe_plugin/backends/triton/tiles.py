@@ -143,6 +143,9 @@ def tiles_for(arch: str, problem: Problem) -> Tiles:
         # The other activations need the registers that a second slice of h would take.
         lookahead = min(tiles.fc2_dgrad.lookahead, 1)
         tiles = tiles._replace(fc2_dgrad=replace(tiles.fc2_dgrad, lookahead=lookahead))
+    if problem.activation.function == "situ":  # Its two caps would spill in wider slices.
+        slices = max(tiles.fc1_forward.slices, tiles.fc1_forward.n // 32)
+        tiles = tiles._replace(fc1_forward=replace(tiles.fc1_forward, slices=slices))
     return tuned("triton", arch, problem, tiles, fault)
 
 

@@ -45,7 +45,7 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     def load(problem, named):
-        return CudaKernels(problem, built_in_tiles("sm_90")[0], 132, driver=None)
+        return CudaKernels(problem, built_in_tiles("sm_90", problem.activation), 132, driver=None)
 
     machine = Machine()
     monkeypatch.setenv("MOE_PLUGIN_CACHE", str(tmp_path))

@@ -23,7 +23,7 @@ from tests.support import exhaustive
 from tests.support.training import ROOT
 
 CUDA_12 = os.environ.get("MOE_PLUGIN_TEST_CUDA_12")
-[TILES] = built_in_tiles("sm_90")
+TILES = built_in_tiles("sm_90", Activation.named("swiglu"))
 PRODUCTS_A_CYCLE = 2048  # of one SM's tensor cores, in 16 bits
 ELEMENTS_A_COPY = 64 * 8  # two warps, and 16 bytes for each thread
 LABEL_OR_INSTRUCTION = re.compile(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.cuda.tiles import built_in_tiles
 from moe_plugin.backends.interface import Projection
 from tests.emulator.device import Schedule
@@ -82,7 +83,7 @@ def test_gatherers_go_round_the_queue(loop, schedule):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [*ARCHS, "sm_86"])
 def test_every_tile_in_the_table(arch):
-    for tiles in built_in_tiles(arch):
+    for tiles in {built_in_tiles(arch, Activation.named(name)) for name in ACTIVATIONS}:
         with running_on(arch, tiles) as device:
             deep_tiles()
         launched = {kernel.name: kernel.shared_bytes for kernel in device.launched}

@@ -59,6 +59,17 @@ def test_the_real_kernels_pass(variant):
         assert difference_in_kernels(kernels) == ""
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["cuda_sm90", "triton_descriptors"])
+@pytest.mark.parametrize(
+    "activation", [("situ_glu",), ("post_clamp_swiglu", 1.0), ("tanh_geglu",)], ids=str
+)
+def test_the_real_kernels_pass_with_other_activations(variant, activation):
+    problem = PROBLEM._replace(device=DEVICE, activation=Activation.named(*activation))
+    with variant_selected(variant) as name:
+        assert difference_in_kernels(backends._LOADERS[name](problem, True)) == ""
+
+
 FP8_PROBLEM = PROBLEM._replace(device=DEVICE, fp8=Recipe.named("blockwise_hybrid"))
 
 

@@ -12,7 +12,8 @@ FILES = [
 MAY_SKIP = (
     r"needs TE 2\.\d+, found",
     "TE cannot run fp8='(mxfp8|nvfp4)' here",
-    "TE has only the tanh form",
+    r"TE has no \w+ that it scales",
+    "TE's situ_glu needs both soft caps",
     "this setup reads the counts on the host",
     "TE does not promise",
     "there is no stand-in for the quantisers",

@@ -9,12 +9,13 @@ import pytest
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import gpt_spec, with_fused_experts
 from moe_plugin.training import ranks
-from tests.support.bridge import ON_THE_CPU, built, import_bridge
+from tests.support.bridge import ON_THE_CPU, built, import_bridge, stand_in_for
 from tests.support.gpt_job import experts_of
-from tests.support.moe_layer import SETTINGS
+from tests.support.moe_layer import SETTINGS, moe_layer, outcome
 from tests.support.ranks import on_ranks
 from tests.support.te_source import run_tes_own_layers
 
@@ -29,6 +30,36 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 16},
 }
+
+
+def compare_situ_modules():
+    stand_in_for("fla", "fla.modules")  # Only Kimi's attention calls it.
+    from megatron.bridge.models.inkling.modeling_inkling2 import spec as inkling
+    from megatron.bridge.models.kimi import kimi_k3_spec as kimi
+    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    run_tes_own_layers()
+    settings = {"use_te_activation_func": True, "add_bias_linear": False}
+    with moe_layer(**settings, **ON_THE_CPU, moe_grouped_gemm=True) as plain:
+        config, groups = plain.config, ProcessGroupCollection.use_mpu_process_groups()
+        config.inkling2_mlp_gate_softcap, config.inkling2_mlp_up_softcap = 0.7, 1.5
+        config.inkling2_compile_ops = False
+        config.moe_latent_size = config.moe_shared_expert_intermediate_size = 16  # Kimi needs both.
+        for family, caps in ((kimi, (4, 25)), (inkling, (0.7, 1.5))):
+            spec = family._with_situ_activation(get_moe_module_spec(num_experts=4))
+            specs = spec, with_fused_experts(spec, backend="torch")
+            with mock.patch("torch.cuda.is_available", return_value=True):
+                theirs, ours = (
+                    each(config=config, pg_collection=groups, layer_number=1) for each in specs
+                )
+            assert ours.experts._activation == Activation.named("situ_glu", softcaps=caps)
+            outcomes = map(outcome, (ours, theirs))
+            torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
+
+
+def test_kimi_k3s_and_inklings_own_activations():
+    on_ranks(1, compare_situ_modules)
 
 
 def published(folder, family):
