@@ -26,9 +26,7 @@ class LeadersPolicy(MainGradPolicy):
     def __init__(self, weights: Weights, ddp: DistributedDataParallel) -> None:
         self._parameters = weights.flat()
         groups = [whole_tensors(tensors) for projection in weights for tensors in projection]
-        self._leaders = Weights(
-            *(Projection(w[0], None if b is None else b[0]) for w, b in weights)
-        )
+        self._leaders = Weights(*map(_first_experts, weights))
         self._followers = {id(group[0]): _Followers(group, ddp) for group in groups if group}
         self._holds = all(followers.share_a_form() for followers in self._followers.values())
 
@@ -67,6 +65,11 @@ class LeadersPolicy(MainGradPolicy):
         super().announce(parameter)
         self._followers[id(parameter)].mark_ready()
         return None
+
+
+def _first_experts(projection: Projection) -> Projection:
+    weight, bias = projection
+    return Projection(weight[0], None if bias is None else bias[0])
 
 
 class _Followers:

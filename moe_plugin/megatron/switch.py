@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from wrapt import register_post_import_hook
@@ -80,6 +81,7 @@ def _choose_class(original: Callable, kind: Any, /, *args: Any, **kwargs: Any) -
 
 
 @wrap(Scope.SWITCH, LanguageModule, "__call__")
+@wrap(Scope.SWITCH, GPTModel, "build_schedule_plan")  # The 1F1B overlap never calls the model.
 def _check_model(original: Callable, model: LanguageModule, /, *args: Any, **kwargs: Any) -> Any:
     """A model's first call is an error if the plugin was asked for and did not reach it."""
     coverage.check_once(model, is_named=hasattr(model.config, _REQUEST))

@@ -116,8 +116,9 @@ def enable_too_late(config):
 
 def expect_an_error(config, mistake):
     model = mistake(config)
-    with pytest.raises(SettingError, match="none of the 2 MoE layers of this GPTModel has the"):
-        call(model)
+    for entry in (model, model.build_schedule_plan):
+        with pytest.raises(SettingError, match="none of the 2 MoE layers of this GPTModel has the"):
+            call(entry)
 
 
 @pytest.mark.parametrize("mistake", [drop_the_spec, rebuild_the_config, enable_too_late])
