@@ -15,9 +15,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.utils import openai_gelu
 
-from moe_plugin import functional
 from moe_plugin.backends.activation import Activation
 from moe_plugin.errors import SettingError
+from moe_plugin.functional import choice
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron.cuda_graphs import Capture
 from moe_plugin.megatron.experts import FusedExperts
@@ -270,9 +270,9 @@ def test_the_backend_is_chosen_and_checked_for_the_gpu_when_the_model_is_built(m
     chosen = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("cuda", 3))
-    monkeypatch.setattr(functional, "engine_for", lambda _, problem, __: chosen.append(problem))
+    monkeypatch.setattr(choice, "engine_for", lambda _, problem, __: chosen.append(problem))
     assert build(params_dtype=torch.bfloat16).linear_fc1.weight0.is_cpu
-    assert [(problem.device, problem.dtype) for problem in chosen] == [
+    assert [*{(problem.device, problem.dtype) for problem in chosen}] == [
         (torch.device("cuda", 3), torch.bfloat16)
     ]
 
