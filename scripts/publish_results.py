@@ -30,6 +30,7 @@ def main(docs: Path) -> None:
     page = docs / "performance.md"
     page.write_text(_GENERATED.sub(lambda _: tables(documents), page.read_text()))
     timed = [each for each in documents.values() if each.get("mode") in ("experts", "layer")]
+    timed = [each for each in timed if each.get("ranks", 1) == 1]
     if timed:  # a GPU's if there is one, and the whole layer before the experts
         best = max(timed, key=lambda each: (each["device"] != "CPU", each["mode"] == "layer"))
         results = [Result(**result) for result in best["results"]]
@@ -57,9 +58,14 @@ def tables(documents: dict[str, Document]) -> str:
 
 def _benchmark(name: str, document: Document) -> str:
     figure, title = _FIGURES[document["mode"]]
+    if on_ranks := document.get("ranks", 1) > 1:
+        figure = "step_ms"
+        title = f"A whole `MoELayer` on {document['ranks']} ranks, in ms / MiB sent by each"
     cells: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in document["results"]:
         shown = "failed" if result["failure"] else f"{result[figure]:.3g}"
+        if on_ranks and not result["failure"]:
+            shown = f"{result[figure]:.4g} / {result['sent_bytes'] / 2**20:.3g}"
         cells[result["shape"], result["contestant"]].append(shown)
     if not cells:
         return f"[{name}]({name}) holds no result."

@@ -1,10 +1,12 @@
-"""What a step takes besides time: memory and launches."""
+"""What a step takes besides time: memory, traffic and launches."""
 
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from torch import Tensor, distributed
 from torch.autograd import DeviceType, profiler
 
 
@@ -29,6 +31,34 @@ def allocated(function: Callable[[], Any], device: torch.device) -> Allocated:
     changes.sort(key=lambda event: event.start_ns())
     levels = list(accumulate((event.nbytes() for event in changes), initial=0))
     return Allocated(levels[-1], max(levels))
+
+
+def sent_bytes(function: Callable[[], Any], device: torch.device) -> int:
+    """What the average rank gives to the others, by the two collectives of a dispatcher."""
+    from megatron.core.tensor_parallel import mappings
+
+    exchange, gather = distributed.all_to_all_single, mappings.dist_all_gather_func
+    sizes = []
+
+    def counted_exchange(
+        output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, **more: Any
+    ) -> Any:
+        leaving = len(input) - int(input_split_sizes[more["group"].rank()])
+        sizes.append(leaving * input.shape[1:].numel() * input.itemsize)
+        return exchange(output, input, output_split_sizes, input_split_sizes, **more)
+
+    def counted_gather(output: Tensor, input: Tensor, **more: Any) -> Any:
+        sizes.append(output.nbytes - input.nbytes)
+        return gather(output, input, **more)
+
+    with (
+        mock.patch.object(distributed, "all_to_all_single", counted_exchange),
+        mock.patch.object(mappings, "dist_all_gather_func", counted_gather),
+    ):
+        function()
+    total = torch.tensor(sum(sizes), device=device)
+    distributed.all_reduce(total)
+    return int(total) // distributed.get_world_size()
 
 
 def launches(function: Callable[[], Any]) -> int | None:

@@ -31,6 +31,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cold_host_ms": ("cold ms", "{:.3g}".format),
     "saved_bytes": ("saved MiB", _mebibytes),
     "peak_bytes": ("peak MiB", _mebibytes),
+    "sent_bytes": ("sent MiB", _mebibytes),
     "launches": ("launches", str),
     "compilations": ("compilations", str),
 }

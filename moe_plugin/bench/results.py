@@ -34,6 +34,7 @@ class Task:
     fp8: str | None = None  # the recipe of the contestants whose names end in `FP8_SUFFIX`
     layout: str = "stacked"  # of our contestants' parameters
     fp32_router: bool = True  # If not, a whole layer's router computes in `dtype`.
+    ranks: int = 1  # each of which has the shape's experts and, on average, its rows
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Result:
     outside_experts_ms: float | None = None  # routing and permutation
     saved_bytes: int | None = None  # for backward
     peak_bytes: int | None = None
+    sent_bytes: int | None = None  # in a step, from the average rank to the others
     launches: int | None = None
     compilations: int | None = None  # after warm-up
     kernel_ms: dict[str, float] = field(default_factory=dict)

@@ -33,6 +33,7 @@ def run_benchmark(
         "fp8": tasks[0].fp8,
         "layout": tasks[0].layout,
         "fp32_router": tasks[0].fp32_router,
+        "ranks": tasks[0].ranks,
         "repeats": tasks[0].repeats,
         "shapes": {task.name: vars(task.shape) for task in tasks},
     }

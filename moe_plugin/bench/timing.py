@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.worker import attempt, largest_of_ranks
 
 Mark = Callable[[str], None]  # ends a lap, and names it
 Step = Callable[[Mark], Any]
@@ -46,6 +46,7 @@ class Timed:
         steps = 1
         if device.type == "cuda" and self.totals:
             steps = min(math.ceil(_GPU_SAMPLE_MS / min(self.totals)), _MOST_STEPS)
+        steps = int(largest_of_ranks(steps, device))  # Ranks start together, and keep in step.
         watch = _GpuWatch(device) if device.type == "cuda" else _HostWatch()
         started = time.perf_counter()
         for _ in range(steps):

@@ -5,6 +5,7 @@ is, so that the measurement can start again without the one who brought it down.
 """
 
 import gc
+import math
 import multiprocessing
 import os
 import traceback
@@ -15,7 +16,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
+from torch import distributed
 
+from moe_plugin.backends import UnavailableError
 from moe_plugin.errors import SettingError
 from moe_plugin.training.stack import hide_unusable_libraries
 
@@ -24,6 +27,21 @@ T = TypeVar("T")
 # Set in a worker only.
 _pipe: Connection | None = None
 _culprits: dict[str, str] = {}
+
+_REFUSALS = (SettingError, UnavailableError, ArithmeticError)
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def largest_of_ranks(value: float, device: torch.device) -> float:
+    """It is also a barrier. A NaN on any rank gives infinity."""
+    if world_size() == 1:
+        return value
+    shared = torch.tensor(math.inf if math.isnan(value) else value, device=device)
+    distributed.all_reduce(shared, distributed.ReduceOp.MAX)
+    return shared.item()
 
 
 class WorkerError(Exception):
@@ -39,6 +57,9 @@ def attempt(name: str, function: Callable[[], object]) -> str | None:
     try:
         function()
     except Exception as error:  # a peer may raise anything
+        # Ranks refuse together, but one that fails alone would leave the others waiting.
+        if world_size() > 1 and not isinstance(error, _REFUSALS):
+            raise
         failure = _describe(error)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # raises if the context is ruined, which ends the worker
@@ -98,12 +119,28 @@ class Worker:
         return turn, "crash", f"no answer in {self._patience} s"
 
 
-def _serve(pipe: Connection) -> None:
-    global _pipe, _culprits
-    _pipe = pipe
+class Rank(Worker):
+    """Measures in this process. A rank cannot start again alone, so a crash ends the job."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        _prepare_process()
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        gc.collect()  # the last shape may still hold the device's memory
+        return function(*arguments)
+
+
+def _prepare_process() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")  # of the packages that it lacks
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
     hide_unusable_libraries()
+
+
+def _serve(pipe: Connection) -> None:
+    global _pipe, _culprits
+    _pipe = pipe
+    _prepare_process()
     while True:
         try:
             function, arguments, _culprits = pipe.recv()

@@ -10,6 +10,7 @@ from torch import Tensor
 from moe_plugin.backends.engine import Destinations, ProjectionDestinations
 from moe_plugin.backends.interface import Destination, Projection, Weights
 from moe_plugin.bench.shapes import Shape
+from moe_plugin.bench.worker import largest_of_ranks
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 
 # Two right implementations differ by up to a third of this, and a wrong one by far more.
@@ -36,12 +37,13 @@ class Workload:
         device: torch.device,
         fp8: str | None = None,
         layout: str = "stacked",
+        seed: int = 0,
     ) -> None:
         """`fp8` and `layout` are for our contestants. The weights here are always stacked."""
         self.shape, self.dtype, self.device = shape, dtype, device
         self.fp8, self.layout = fp8, layout
         self.problem = shape.problem(dtype, device)
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         self.layer = build_layer(shape, "torch", dtype, device)
         self.parameters: dict[str, Tensor] = dict(self.layer.named_parameters())
         self.main_grads: dict[str, Tensor] = {}
@@ -123,6 +125,7 @@ def checked_error(actual: Sequence[Tensor], reference: Sequence[Tensor], limit: 
         for ours, theirs in zip(actual, reference, strict=True)
     ]
     worst = float(torch.stack(errors).max())  # unlike Python's `max`, this keeps a NaN
+    worst = largest_of_ranks(worst, errors[0].device)
     if not worst <= limit:
         raise ArithmeticError(f"wrong by {worst:.2g}, where {limit:g} is allowed")
     return worst

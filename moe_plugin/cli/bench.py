@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import io
+import itertools
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -10,11 +13,11 @@ import torch
 
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
-from moe_plugin.bench.contestants import LAYER_PEERS, PEERS
+from moe_plugin.bench.contestants import LAYER_PEERS, PEERS, PEERS_ON_RANKS
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, call_in, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
-from moe_plugin.bench.worker import Worker
+from moe_plugin.bench.worker import Rank, Worker
 from moe_plugin.errors import SettingError, require_positive_int
 from moe_plugin.layer.grouped_linear import LAYOUTS
 
@@ -57,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peer",
         nargs="*",
-        choices=[*dict.fromkeys(peer for peers in _PEERS_BY_MODE.values() for peer in peers)],
+        choices=[*dict.fromkeys(itertools.chain(*_PEERS_BY_MODE.values(), PEERS_ON_RANKS))],
         help="default: all that are installed",
     )
     parser.add_argument(
@@ -81,6 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
+    if _ranks() > 1:
+        return _run_as_a_rank(options)
     worker = Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)
     driver = _idle_driver() if options.mode == "host" else contextlib.nullcontext()
     with driver, contextlib.closing(worker):
@@ -90,6 +95,21 @@ def run(options: argparse.Namespace) -> int:
 
             return int(not run_tuning(worker, tasks, options.tune, options.output))
         return int(not run_benchmark(worker, options.mode, tasks, options.output, options.chart))
+
+
+def _ranks() -> int:
+    """That torchrun has started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def _run_as_a_rank(options: argparse.Namespace) -> int:
+    """All ranks measure, and the first reports."""
+    rank = Rank()
+    tasks = _tasks(options, rank)
+    if os.environ["RANK"] == "0":
+        return int(not run_benchmark(rank, options.mode, tasks, options.output, options.chart))
+    with contextlib.redirect_stdout(io.StringIO()):
+        return int(not run_benchmark(rank, options.mode, tasks, None, None))
 
 
 def _idle_driver() -> contextlib.AbstractContextManager[None]:
@@ -126,7 +146,7 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
     backends, peers = (
         names and [*dict.fromkeys(names)] for names in (options.backend, options.peer)
     )
-    rest = options.config, fp8, options.layout or "stacked", not options.narrow_router
+    rest = options.config, fp8, options.layout or "stacked", not options.narrow_router, _ranks()
     return [
         Task(name, shape, dtype, options.repeats, backends, peers, *rest)
         for name, shape in shapes.items()
@@ -136,11 +156,18 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
 def _check(options: argparse.Namespace) -> None:
     """Before anything slow starts."""
     require_positive_int("--repeats", options.repeats)
-    allowed = _PEERS_BY_MODE[options.mode]
+    allowed, where = _PEERS_BY_MODE[options.mode], ""
+    if _ranks() > 1:
+        allowed, where = PEERS_ON_RANKS, " on several ranks"
+        if options.mode != "layer" or options.config:
+            raise SettingError(
+                f"WORLD_SIZE={_ranks()}, but only --mode layer with --shape runs on several "
+                "ranks; use those, or start one process."
+            )
     for peer in options.peer or ():
         if peer not in allowed:
             raise SettingError(
-                f"--mode {options.mode} has no --peer {peer}; use {', '.join(allowed)}."
+                f"--mode {options.mode} has no --peer {peer}{where}; use {', '.join(allowed)}."
             )
     if options.mode == "step" and (options.config is None or options.dtype):
         raise SettingError(

@@ -1,4 +1,7 @@
-"""The benchmark's modes that need Megatron, each on a rank of its own."""
+"""The benchmark's modes that need Megatron, on real ranks."""
+
+import argparse
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +12,10 @@ from moe_plugin.bench.contestants.stock import stacked_place
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import call_in
 from moe_plugin.bench.shapes import SHAPES, Shape
+from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.workload import checked_error
+from moe_plugin.cli import bench
+from moe_plugin.errors import SettingError
 from tests.support import oracle
 from tests.support.ranks import RankError, on_ranks
 from tests.support.training import ROOT
@@ -118,3 +125,46 @@ def test_a_configs_shape_is_one_ranks_share(tmp_path):
 )
 def test_every_layout_maps_onto_the_stacked_one(name, place):
     assert stacked_place(name) == place
+
+
+def race_on_ranks():
+    task = Task("small", Shape(128, 8, 8, 256), torch.float32, 1, ["torch"], ranks=2)
+    return call_in("layer", "race", task)
+
+
+@pytest.mark.slow
+def test_a_layer_on_several_ranks_reports_the_bytes_that_it_sends():
+    ours, stock, behind_stock = on_ranks(2, race_on_ranks)[0]
+    assert 0 < ours.relative_error < 1e-5
+    assert list(ours.speedup) == ["sequential", "megatron_dispatcher"]
+    # Half of a rank's 256 rows leave it, four times. Its 64 tokens have four experts each.
+    assert stock.sent_bytes == behind_stock.sent_bytes == pytest.approx(128 * 4 * 512, rel=0.1)
+    assert ours.sent_bytes == pytest.approx(64 * 4 * 512, rel=0.1)
+
+
+def fail_on_one_rank():
+    is_first, right = torch.distributed.get_rank() == 0, torch.ones(2)
+    wrong = right if is_first else right * torch.nan
+    with pytest.raises(torch.OutOfMemoryError):
+        attempt("ours", mock.Mock(side_effect=torch.OutOfMemoryError))
+    return attempt("ours", lambda: checked_error([wrong], [right], 0.1))
+
+
+@pytest.mark.slow
+def test_ranks_leave_a_contestant_out_together_or_not_at_all():
+    assert on_ranks(2, fail_on_one_rank) == ["wrong by inf, where 0.1 is allowed"] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "WORLD_SIZE=2, but only --mode layer"),
+        (["--mode", "layer", "--peer", "liger"], "no --peer liger on several ranks"),
+    ],
+)
+def test_what_cannot_run_on_several_ranks_is_refused(arguments, message, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    with pytest.raises(SettingError, match=message):
+        bench.run(parser.parse_args(arguments))

@@ -24,6 +24,7 @@ _PLAIN = {
 _UNDIRECTED = "triton_dispatch"  # our kernels, launched by Triton and not directly
 PEERS = (*_PLAIN, *stock.STOCK, *CEILINGS, deepgemm.NAME, _UNDIRECTED)
 LAYER_PEERS = (*stock.STOCK, *rivals.RIVALS)
+PEERS_ON_RANKS = (*stock.STOCK, stock.STOCK_DISPATCHER)
 
 
 def runnable_backends(problem: Problem, bias: bool = False) -> list[str]:

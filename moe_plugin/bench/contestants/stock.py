@@ -1,4 +1,4 @@
-"""Megatron's `MoELayer` on one rank, around its own experts or ours, over a workload's weights."""
+"""Megatron's `MoELayer` around its own experts or ours, over a workload's weights."""
 
 import atexit
 import contextlib
@@ -13,10 +13,12 @@ from torch import distributed
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
 from moe_plugin.bench.results import FP8_SUFFIX, backend_of, uses_grad
+from moe_plugin.bench.worker import world_size
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
 STOCK = ("sequential", "te_grouped", "te_op_fuser")
+STOCK_DISPATCHER = "megatron_dispatcher"  # our experts, without fused routing
 
 
 def stock_experts(name: str, work: Workload) -> Experts:
@@ -28,7 +30,7 @@ def stock_experts(name: str, work: Workload) -> Experts:
 
 
 def top_k(work: Workload) -> int:
-    return min(max(work.shape.num_experts // 4, 1), 8)
+    return min(max(work.shape.num_experts * world_size() // 4, 1), 8)
 
 
 def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
@@ -56,7 +58,9 @@ def unfilled_layer(name: str, work: Workload, layout: str) -> Any:
         moe_grouped_gemm=config.moe_grouped_gemm,
     )
     fp8 = work.fp8 if name.endswith(FP8_SUFFIX) else None
-    if name not in STOCK:
+    if name == STOCK_DISPATCHER:
+        spec = with_fused_experts(spec, layout=layout, fused_routing=False)
+    elif name not in STOCK:
         spec = with_fused_experts(spec, backend_of(name), layout=layout, fp8=fp8)
     layer = (
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
@@ -77,7 +81,7 @@ def stacked_place(name: str) -> tuple[str, int | slice]:
 
 @functools.cache
 def start_megatron() -> None:
-    """Become a job of one rank, for as long as the process lives."""
+    """Join the job for as long as the process lives. Its ranks, if several, share the experts."""
     from megatron.core import parallel_state
 
     from moe_plugin.megatron.compat import Scope, apply_patches
@@ -87,7 +91,7 @@ def start_megatron() -> None:
         stack = contextlib.ExitStack()
         stack.enter_context(ranks.world())
         atexit.register(stack.close)
-    parallel_state.initialize_model_parallel()
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=world_size())
     ranks.seed_step(0, 0)
     apply_patches(Scope.CRASHES)
     allow_many_compilations()
@@ -116,7 +120,8 @@ def _config(name: str, work: Workload) -> Any:
         hidden_size=shape.hidden_size,
         ffn_hidden_size=shape.ffn_hidden_size,
         moe_ffn_hidden_size=shape.ffn_hidden_size,
-        num_moe_experts=shape.num_experts,
+        num_moe_experts=shape.num_experts * world_size(),
+        expert_model_parallel_size=world_size(),
         activation_func=ACTIVATION_FUNCS[activation.function],
         gated_linear_unit=activation.gated,
         activation_func_clamp_value=shape.clamp,

@@ -1,10 +1,10 @@
-"""A whole `MoELayer` on one rank: the router, the permutation and the experts."""
+"""A whole `MoELayer` on one rank or several: the router, the dispatcher and the experts."""
 
 import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import rivals, stock
@@ -24,7 +24,9 @@ from moe_plugin.errors import SettingError
 
 
 def race(task: Task) -> list[Result]:
-    work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
+    stock.start_megatron()  # which gives each rank its GPU
+    seed = distributed.get_rank()
+    work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout, seed)
     work.fp32_router = task.fp32_router
     if task.shape.rows % (top_k := stock.top_k(work)):
         raise SettingError(
@@ -33,6 +35,7 @@ def race(task: Task) -> list[Result]:
         )
     backends = task.backends or contestants.runnable_backends(work.problem, task.shape.bias)
     usual = contestants.LAYER_PEERS if rivals.suit(work) else stock.STOCK
+    usual = contestants.PEERS_ON_RANKS if task.ranks > 1 else usual
     peers = contestants.installed_peers(usual) if task.peers is None else task.peers
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
     results = [
@@ -46,10 +49,13 @@ def race(task: Task) -> list[Result]:
         layer = _Layer(name, work)
         limit = FP8_TOLERANCE if name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
         result.relative_error = checked_error(layer.outcome(), reference, limit)
-        result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
-        result.saved_bytes = footprint.allocated(layer.graph, work.device).held
+        if task.ranks == 1 or work.device.type == "cuda":  # gloo's threads free memory unseen
+            result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
+            result.saved_bytes = footprint.allocated(layer.graph, work.device).held
         timed[name] = [Timed(name, layer.step)]
-        if name not in rivals.RIVALS:  # which take no sorted rows
+        if task.ranks > 1:
+            result.sent_bytes = footprint.sent_bytes(lambda: layer.step(unmarked), work.device)
+        elif name not in rivals.RIVALS:  # which take no sorted rows
             timed[name].append(Timed(name, layer.experts_step))
 
     for result in results:
