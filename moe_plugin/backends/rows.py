@@ -17,6 +17,7 @@ class Routing(NamedTuple):
     indices: Tensor
     most_rows: int | None = None  # a bound on the slots that are not dropped
     top_k: int | None = None  # K, for a map
+    host_counts: Tensor | None = None  # each expert's slots, if the host knows them already
 
     @property
     def slots_shape(self) -> tuple[int, int]:

@@ -43,6 +43,8 @@ class SixGemms:
         kernels, needs_x = self._kernels, request.wanted.backward and request.wanted.fc1
         groups = kernels.group(counts, x.shape[0])
         keeps_tokens = isinstance(x, Gathered) and x.outnumber_tokens
+        if isinstance(x, Gathered) and self.problem.fp8:  # A quantised row is half a token's size.
+            keeps_tokens = x.shape[0] >= 2 * len(x.tokens)
         rows = _prepared(kernels, groups, x, gradient=False, wgrad=needs_x and not keeps_tokens)
         h, a = kernels.fc1_forward(
             groups, rows, probs, self._weight(request, WeightUse.FC1_FORWARD)

@@ -31,6 +31,8 @@ def forward(engine: Engine, request: Request, batch: Batch) -> tuple[Tensor, Sav
     if isinstance(assignment, Tensor):
         return engine.forward(request, x, probs, assignment)
     rows, probs, counts, indices = _sorted(engine, x, probs, assignment)
+    if assignment.host_counts is not None and not engine.counts_on_device:
+        counts = assignment.host_counts  # which spares the engine a wait for the device
     y, saved = engine.forward(request, rows, probs, counts)
     saved = saved._replace(row_map=rows.row_map, indices=indices)
     return engine.mover.combine(y, rows.row_map), saved

@@ -44,7 +44,7 @@ def through_op(
     is_routed, top_k = isinstance(assignment, Routing), None
     if isinstance(assignment, Routing):
         if assignment.most_rows is not None:
-            obstacle = obstacle or "DeepEP's counts are read on the host"
+            obstacle = obstacle or "the dispatcher's counts are read on the host"
         top_k, assignment = assignment.top_k, assignment.indices
     if forward_ad._current_level >= 0:  # The op would give zeros, where eager mode refuses.
         obstacle = obstacle or "it has no forward-mode derivative"

@@ -14,9 +14,7 @@ class Capture(enum.Enum):
 
     @classmethod
     def of(cls, config: TransformerConfig) -> "Capture":
-        # Older releases call the modules a scope, and the whole iteration one of them.
-        scope = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or ()
-        names = {getattr(module, "name", module) for module in scope}
+        names = _captured_modules(config)
         if config.cuda_graph_impl == "none":
             return cls.NONE
         if "full_iteration" not in (config.cuda_graph_impl, *names):
@@ -30,3 +28,15 @@ class Capture(enum.Enum):
                 "kernels compiled inside the iteration's graph; use 1 or more."
             )
         return cls.ITERATION
+
+
+def captures_routing(config: TransformerConfig) -> bool:
+    """Whether a graph may hold the router, and the dispatcher's first step with it."""
+    by_name = bool(_captured_modules(config) & {"moe_router", "moe_preprocess"})
+    return config.cuda_graph_impl != "none" and (by_name or Capture.of(config) is not Capture.NONE)
+
+
+def _captured_modules(config: TransformerConfig) -> set[str]:
+    """Older releases call the modules a scope, and the whole iteration one of them."""
+    scope = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or ()
+    return {getattr(module, "name", module) for module in scope}

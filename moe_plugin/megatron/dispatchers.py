@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moe_plugin.backends.step import Routing
 from moe_plugin.backends.torch.mover import listed
+from moe_plugin.megatron import settings
 from moe_plugin.megatron.versions import megatron_at_least
 
 logger = logging.getLogger(__name__)
@@ -36,12 +37,12 @@ def dispatcher_class(
 ) -> type[UnsortedDispatcher] | None:
     """Return the class that replaces Megatron's dispatcher, or None if that one should stay."""
     config, kind = dispatcher.config, type(dispatcher)
-    if _megatron_is_newer_than_tested():
+    if megatron_is_newer_than_tested():
         return None
     if getattr(config, "moe_ep_invariant_combine", False):  # It sums in an order of its own.
         return None
-    if config.overlap_moe_expert_parallel_comm and not megatron_at_least("0.20.1"):
-        return None  # The schedule frees the dispatched tokens, which the experts would keep.
+    if settings.schedule_empties_dispatched_tokens(config):
+        return None  # The experts would keep them.
     if kind is stock.MoEAlltoAllTokenDispatcher and dispatcher.ep_size * dispatcher.tp_size > 1:
         # If the experts copy their rows, they move as much as Megatron's fused sort does.
         saves_a_copy = fuses_gather or not config.moe_permute_fusion
@@ -62,7 +63,7 @@ def dispatcher_class(
 
 
 @functools.cache
-def _megatron_is_newer_than_tested() -> bool:
+def megatron_is_newer_than_tested() -> bool:
     """Our dispatchers replace whole methods, and would skip a step that a release adds to them."""
     if is_newer := megatron_at_least("0.22"):
         logger.warning(

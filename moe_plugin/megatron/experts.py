@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from moe_plugin.backends import Needs
 from moe_plugin.backends.engine import Engine, require_capturable
 from moe_plugin.backends.gpu.limits import forced_fused_gather
-from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.interface import Mover, Weights
 from moe_plugin.backends.step import Routing
+from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.layer.main_grad import MainGradPolicy
@@ -109,6 +110,10 @@ class FusedExperts(GroupedMLP):
         """Call this once DDP has wrapped the experts."""
         if not self.linear_fc1.stacked and self._capture is not Capture.LAYER:
             self._leaders_policy = LeadersPolicy(self._held_weights(), ddp)
+
+    def mover_for(self, dtype: torch.dtype) -> Mover:
+        """For a dispatcher's own rows. Under autocast, they may not have the kernels' dtype."""
+        return self._engine_to_come().mover if dtype == self.config.params_dtype else TorchMover()
 
     def turn_off_fp8(self) -> None:
         if self._fp8:

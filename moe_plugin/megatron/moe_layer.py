@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from megatron.core import __version__ as megatron_version
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
-from moe_plugin.megatron import coverage, precision, settings
+from moe_plugin.megatron import coverage, once_per_rank, precision, settings
 from moe_plugin.megatron.compat import check_job
 from moe_plugin.megatron.dispatch_overlap import run_wgrad_after_backward_of
 from moe_plugin.megatron.dispatchers import UnsortedDispatcher, dispatcher_class
@@ -81,9 +82,14 @@ class FusedMoELayer(MoELayer):
         calls_experts_itself = (
             type(self).routed_experts_compute is not FusedMoELayer.routed_experts_compute
         )
-        if not self.options.fused_routing or calls_experts_itself:
+        if not self.options.fused_routing:
             return
-        if kind := dispatcher_class(self.token_dispatcher, self.experts.fuses_gather):
+        kind: Callable[..., UnsortedDispatcher] | None = None
+        if once_per_rank.replaces(self.token_dispatcher, calls_experts_itself):
+            kind = functools.partial(once_per_rank.OncePerRankDispatcher, self.experts)
+        elif not calls_experts_itself:
+            kind = dispatcher_class(self.token_dispatcher, self.experts.fuses_gather)
+        if kind is not None:
             self.token_dispatcher = kind(
                 self.num_local_experts, self.local_expert_indices, self.config, self.experts.groups
             )

@@ -139,9 +139,14 @@ def may_overflow(config: TransformerConfig) -> bool:
     return getattr(config, "moe_expert_rank_capacity_factor", None) is not None
 
 
+def schedule_empties_dispatched_tokens(config: TransformerConfig) -> bool:
+    """Older 1F1B overlaps empty them after forward, whoever has saved them."""
+    return config.overlap_moe_expert_parallel_comm and not megatron_at_least("0.20.1")
+
+
 def schedule_frees_input(config: TransformerConfig, num_local_experts: int) -> bool:
-    """Whether the 1F1B overlap empties the experts' input after forward, whoever has saved it."""
-    if not config.overlap_moe_expert_parallel_comm or megatron_at_least("0.20.1"):
+    """Whether the tokens that the schedule empties are the experts' own input."""
+    if not schedule_empties_dispatched_tokens(config):
         return False
     if _delivers_sorted_rows(config):
         return bool(config.fp8 or config.fp4)

@@ -23,7 +23,8 @@ PAD = {"moe_expert_capacity_factor": 1.3, "moe_pad_expert_input_to_capacity": Tr
 SHARED = {"moe_shared_expert_intermediate_size": 16, "add_bias_linear": False}
 ETP = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "add_bias_linear": False}
 MANY = {"num_moe_experts": 160, "moe_router_topk": 8, "add_bias_linear": False}
-ON_INPUT = {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}
+TOP_1 = {"moe_router_topk": 1, "moe_router_pre_softmax": True}  # Megatron's all-to-all stays.
+ON_INPUT = TOP_1 | {"moe_apply_probs_on_input": True}
 BOTH = {"permute", "sort_chunks_by_idxs"}
 
 
@@ -69,11 +70,11 @@ def follow_stock(plugin, settings):
         (1, PAD | ON_INPUT, {"permute"}),
         (1, PAD | ON_INPUT | {"add_bias_linear": False}, set()),
         (1, {"moe_token_dispatcher_type": "allgather"} | SHARED, set()),
-        (2, EP | DROP | SHARED | {"moe_shared_expert_overlap": True}, {"permute"}),
+        (2, EP | TOP_1 | DROP | SHARED | {"moe_shared_expert_overlap": True}, {"permute"}),
         (2, DEEPEP | DROP | recomputing("moe"), set()),
         exhaustive(2, DEEPEP | SHARED, set()),
-        (2, ETP, {"permute"}),
-        exhaustive(2, EP | MANY, {"permute"}),
+        (2, ETP | TOP_1, {"permute"}),
+        exhaustive(2, EP | MANY, set()),
         exhaustive(2, EP | PAD, {"permute"}),
         exhaustive(2, EP | {"moe_token_dispatcher_type": "allgather"}, {"permute"}),
     ],
@@ -109,7 +110,9 @@ def overlap_1f1b(settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "copy"), [exhaustive(EP, "sort_chunks_by_idxs"), (DEEPEP, "permute")], ids=str
+    ("settings", "copy"),
+    [exhaustive(EP | TOP_1, "sort_chunks_by_idxs"), (DEEPEP, "permute")],
+    ids=str,
 )
 def test_the_1f1b_overlap_keeps_megatrons_copy_where_it_frees_the_tokens(settings, copy):
     for copies in on_ranks(2, overlap_1f1b, settings):

@@ -84,7 +84,7 @@ def build_each_kind():
         groups = ProcessGroupCollection.use_mpu_process_groups()
         assert build(spec_with(), pg_collection=groups).experts.groups is groups
 
-        with mock.patch("moe_plugin.megatron.dispatchers._megatron_is_newer_than_tested"):
+        with mock.patch("moe_plugin.megatron.dispatchers.megatron_is_newer_than_tested"):
             assert not isinstance(build(spec_with()).token_dispatcher, UnsortedDispatcher)
         assert not torch.nn.modules.module._global_module_registration_hooks
 

@@ -8,6 +8,7 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.backends.fp8 import BLOCK, BLOCKWISE, blocks_in
 from moe_plugin.layer.grouped_mlp import GroupedMLP
+from moe_plugin.megatron import once_per_rank
 from moe_plugin.training.config import Config, layout
 from moe_plugin.training.config.megatron_config import MegatronConfig
 from moe_plugin.training.config.sections import ExpertsSection
@@ -99,18 +100,28 @@ def _layer_bytes(
         elements += 0 if "mlp" in dropped else 2 * halves * model.ffn_hidden_size
     elif "moe" not in dropped:
         # Under expert tensor parallelism, each rank keeps a row's whole input.
-        rows = (model.moe_latent_size or hidden) * model.expert_tensor_parallel_size
+        row = (model.moe_latent_size or hidden) * model.expert_tensor_parallel_size
+        copies = model.moe_router_topk
         fused_experts = experts.backend != "megatron"
         on_one_rank = model.expert_model_parallel_size == model.expert_tensor_parallel_size == 1
         if fused_experts and experts.fused_routing and on_one_rank:
-            rows = 0  # the experts keep the tokens, as the router does
+            copies = 0  # the experts keep the tokens, as the router does
+        elif fused_experts and experts.fused_routing and _arrives_once(model):
+            copies = once_per_rank.ranks_per_token(model)
         inner = (1 if fused_experts else 3) * halves * model.moe_ffn_hidden_size
-        elements += model.moe_router_topk * (rows + inner)
+        elements += copies * row + model.moe_router_topk * inner
         in_fp32 += 2 * model.num_moe_experts  # the router's logits and scores
         if "shared_experts" not in dropped:
             elements += 2 * halves * (model.moe_shared_expert_intermediate_size or 0)
     attention = 0 if "core_attn" in dropped else _score_bytes(model, scores)
     return elements * width + in_fp32 * _FP32 + attention
+
+
+def _arrives_once(model: TransformerConfig) -> bool:
+    """Whether a rank gets one copy of a token for all of its experts."""
+    is_all_to_all = model.moe_token_dispatcher_type == "alltoall"
+    saves = is_all_to_all and once_per_rank.moves_fewer_bytes(model)
+    return saves and not once_per_rank.obstacle(model)
 
 
 def _score_bytes(model: TransformerConfig, scores: int) -> int:

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.megatron.test_once_per_rank import EMPTY, follow_stock_in_each
 from tests.support.gpt_job import Job, gpt
 from tests.support.moe_layer import with_ddp
 from tests.support.ranks import on_ranks
@@ -24,3 +25,9 @@ def recompute_the_norm():
 
 def test_the_norm_before_the_experts_may_be_recomputed():
     on_ranks(1, recompute_the_norm)
+
+
+def test_te_runs_behind_the_all_to_all_that_sends_a_token_once():
+    sizes = {"hidden_size": 32, "moe_ffn_hidden_size": 32, "add_bias_linear": False}
+    plugins = ({"backend": "te"}, {"backend": "te", "fp8": "tensorwise"})
+    on_ranks(2, follow_stock_in_each, [sizes | EMPTY | {"plugin": each} for each in plugins])
