@@ -175,7 +175,7 @@ def test_delayed_wgrads_reach_main_grad(backend, grad_dtype, overwrite):
     batches = [make_batch(layer, [0, 0, 0]), make_batch(layer, [9, 0, 30])]
     for batch in batches:
         batch.step(layer)
-    assert all((grad == 0.5).all() for grad in main_grads(layer).values())
+    assert len(layer._queue) == 2
     for _ in batches:
         layer.backward_dw()
     wanted = {name: grad + 0.5 * (not overwrite) for name, grad in summed(layer, batches).items()}
