@@ -146,7 +146,7 @@ def test_checkpointing_frees_the_activations_that_te_saves():
         batch.forward(layer)
     assert sum(COUNTS) * 48 in [tensor.numel() for tensor in saved]  # h
     y = checkpoint(layer, batch.x, batch.counts, batch.probs, use_reentrant=False)
-    assert not y.grad_fn.memo.step._saved
+    assert not y.grad_fn.outline.memo.step._saved
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "quick_geglu"])
