@@ -29,7 +29,7 @@ def experts(
     batch = checked_batch(engine.problem, batch)
     request = Request(weights, wanted_for(weights, batch.x.requires_grad), cache)
     call = _Call(engine, request, policy)
-    return _Experts.apply(call, batch, batch.x, batch.probs, *policy.graph_inputs(weights))
+    return _GroupedMLP.apply(call, batch, batch.x, batch.probs, *policy.graph_inputs(weights))
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
@@ -49,7 +49,7 @@ class _Call(NamedTuple):
     policy: GradientPolicy
 
 
-class _Experts(torch.autograd.Function):
+class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call

@@ -82,6 +82,6 @@ def test_recompute_repeats_the_dropout(tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32(stock, tmp_path, precision):
     shared, wanted = stock()
-    scale = "optimizer.initial_loss_scale=1024"
-    actual = curve(1, tmp_path, *shared, f"model.{precision}=true", scale)
+    scale = ["optimizer.initial_loss_scale=1024"] * (precision == "fp16")
+    actual = curve(1, tmp_path, *shared, f"model.{precision}=true", *scale)
     assert_same_curve(actual, wanted, tolerance=0.05)

@@ -88,10 +88,7 @@ def rows_that_the_experts_got(folder):
                 module.register_forward_pre_hook(lambda _, inputs, to=calls: to.append(inputs[3]))
 
     train_here(folder, *MIXED, "training.steps=1", prepare=watch)
-    return [
-        torch.cat([call.indices.flatten() for call in calls]).bincount(minlength=8).tolist()
-        for calls in rows.values()
-    ]
+    return [torch.cat([call.indices for call in calls]).sum(0).tolist() for calls in rows.values()]
 
 
 def test_expert_load_is_what_the_experts_got(tmp_path):
