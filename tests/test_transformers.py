@@ -205,6 +205,7 @@ def test_the_experts_follow_a_change_of_their_activation(change, compiler):
         apply(eager, value)
         apply(ours, value)
         torch.testing.assert_close(run(*arguments), eager(*arguments))
+    assert not torch._dynamo.config.specialize_float
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", exhaustive("gpt_oss")])

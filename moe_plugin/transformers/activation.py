@@ -29,9 +29,10 @@ def match_activation(experts: Any, width: int) -> Match | None:
     if torch.compiler.is_compiling():
         # Tracing the activation makes the compiler guard all that it reads. The result is used
         # only while tracing, so these operations are dropped from the compiled graph.
-        _specialise_floats(experts)
+        previous = _specialise_floats(True)
         with torch.no_grad():
             outputs = activation(_inputs.__wrapped__(guard_scalar(width), experts.has_gate))
+        _specialise_floats(previous)
     else:
         with _unobserved(), torch.no_grad():
             outputs = activation(_inputs(width, experts.has_gate).clone())
@@ -44,12 +45,15 @@ def _unobserved() -> contextlib.AbstractContextManager:
     return _disable_current_modes() if _get_current_dispatch_mode() else contextlib.nullcontext()
 
 
-def _specialise_floats(experts: Any) -> None:
-    """The compiler would turn a float that has changed into an input, and stop guarding it."""
-    for owner in (experts.config, *experts.modules()):
-        for value in vars(owner).values():
-            if isinstance(value, float):
-                guard_scalar(value)
+@torch.compiler.assume_constant_result
+def _specialise_floats(wanted: bool) -> bool:
+    """Set the compiler's option while it traces, and return the value that it had.
+
+    Without it, a float that has changed would become an input, and no longer be guarded.
+    """
+    previous = torch._dynamo.config.specialize_float
+    torch._dynamo.config.specialize_float = wanted  # type: ignore[assignment]
+    return previous
 
 
 @functools.cache

@@ -101,6 +101,7 @@ def test_counts(backend, counts, surplus):
     check_step(layer, make_batch(layer, counts, surplus))
 
 
+@pytest.mark.slow
 def test_more_row_tiles_than_one_band(backend):
     layer = make_layer(backend, experts=19, hidden=72, ffn=8)
     check_step(layer, make_batch(layer, [1 + e % 3 for e in range(19)]))
@@ -333,6 +334,7 @@ def check_configuration(backend, counts, surplus, hidden, ffn, activation, bias,
 
 
 @pytest.mark.parametrize("examples", [3, exhaustive(15)])
+@pytest.mark.slow
 def test_any_configuration(backend, examples):
     if DEVICE.type == "cuda" and examples > 4:
         pytest.skip("on a GPU, every new width is a new compilation")

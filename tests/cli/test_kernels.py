@@ -63,7 +63,8 @@ def assert_cuda_kernels_are_sound(reports, architectures, *others):
             assert report["registers"] == (232 + 232 + 40) // 3, report
 
 
-@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 def test_cuda(arch, capsys):
     assert main(["kernels", "--backend", "cuda", "--json", "--arch", arch]) == 0
     assert_cuda_kernels_are_sound(json.loads(capsys.readouterr().out), [arch])

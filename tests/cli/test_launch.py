@@ -111,6 +111,7 @@ def test_two_nodes_train_as_one_node_does_and_save_on_sigterm(start, tmp_path):
         pytest.param("SIGTERM", 33, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_waits_for_the_ranks_and_spares_their_helpers(start, tmp_path, name, seconds):
     rank = f"""
         trap 'sleep {seconds}; kill $helper && touch saved-$RANK; exit 0' {name}
@@ -123,6 +124,7 @@ def test_a_signal_waits_for_the_ranks_and_spares_their_helpers(start, tmp_path, 
     assert len([*tmp_path.glob("saved-*")]) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_ends_the_others(start, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     rank = executable(tmp_path / "rank", "[[ $RANK == 1 ]] && kill -KILL $$; exec sleep 1000")

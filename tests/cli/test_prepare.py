@@ -465,6 +465,7 @@ def test_an_interrupt_leaves_nothing(monkeypatch):
     assert os.listdir("out") == []
 
 
+@pytest.mark.slow
 def test_the_output_trains(tmp_path):
     assert prepare("\n".join(json.dumps({"text": topics[name]}) for name in sorted(topics))) == 0
     data = (f"data.blend={tmp_path}/out/v1.0", "model.vocab_size=257")

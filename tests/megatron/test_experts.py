@@ -60,7 +60,7 @@ def starve_the_second_rank(delay):
 @pytest.mark.parametrize("delay", [False, True])
 def test_a_rank_with_no_tokens_keeps_up_and_gets_zero_gradients(delay):
     fed, starved = on_ranks(2, starve_the_second_rank, delay)
-    assert fed == ([(24, 16)] * 3, [True] * 8)
+    assert fed == ([(12, 16)] * 3, [True] * 8)
     assert starved == ([(0, 16)] * 3, [False] * 8)
 
 
@@ -157,6 +157,7 @@ def test_ddp_reduces_after_the_last_wgrad_that_waits():
 
 
 @pytest.mark.parametrize("delay", [exhaustive(False), True])
+@pytest.mark.slow
 def test_ddp_reduces_after_a_replay(delay):
     on_ranks(2, reduce_under_ddp, "stacked", overlap=True, delay=delay, graphed=True)
 

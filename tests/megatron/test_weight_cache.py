@@ -29,6 +29,7 @@ def train_and_resume(folder, *overrides):
         exhaustive((EP, "model.overlap_moe_expert_parallel_comm=true"), 2 * 4),
     ],
 )
+@pytest.mark.slow
 def test_the_trainer_quantises_once_a_step_and_changes_no_bit(tmp_path, layout, uncached):
     curves = []
     for name, switch, each_step in (("on", (), 4), ("off", (OFF,), uncached)):

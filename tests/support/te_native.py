@@ -4,13 +4,16 @@ They keep the native code's limits and bad habits: operands must be contiguous a
 neither padding rows nor the wgrad of an expert with no rows is written.
 """
 
+import contextlib
 import enum
 import re
 import types
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.support import oracle, te_quantised
+from tests.support.graphs import Graph
 
 _ALWAYS = {"DType": ["kFloat4E2M1"]}
 
@@ -57,9 +60,9 @@ def native_module(source, cublas):
     native.get_num_cublas_streams = native.get_grouped_gemm_setup_workspace_size = lambda *_: 1
     native.splits_to_offsets = _offsets
     native.splits_to_offsets_multi = _several_offsets
-    native.te_general_grouped_gemm = _gemm_with_host_counts
-    native.te_general_grouped_gemm_for_discrete_in = _gemm_with_device_counts
-    native.te_general_grouped_gemm_for_discrete_out = _gemm_with_device_counts
+    native.te_general_grouped_gemm = _unseen(_gemm_with_host_counts)
+    native.te_general_grouped_gemm_for_discrete_in = _unseen(_gemm_with_device_counts)
+    native.te_general_grouped_gemm_for_discrete_out = _unseen(_gemm_with_device_counts)
     native.quantize, native.split_quantize = te_quantised.quantize, te_quantised.split_quantize
     native.generic_gemm = _dense_gemm
     native.rmsnorm_fwd, native.rmsnorm_bwd = _rms_norm, _rms_norm_backward
@@ -79,6 +82,16 @@ def native_module(source, cublas):
     ):
         _add_activation(native, forward, backward, function)
     return native
+
+
+def _unseen(stand_in):
+    """A FLOP counter cannot see into a native kernel. A capture must still record it."""
+
+    def call(*args, **kwargs):
+        with contextlib.nullcontext() if Graph.capturing else _disable_current_modes():
+            return stand_in(*args, **kwargs)
+
+    return call
 
 
 def _padded(rows, bounds, sequences, length):

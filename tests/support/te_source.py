@@ -59,7 +59,7 @@ def check_under(setup, files, marks="", may_skip=()):
     Each must run a test, and a test may be skipped only for a reason that matches `may_skip`.
     """
     folders_of(setup.release)
-    command = [sys.executable, "-m", "pytest", "-q", "-rfEps", "-p", "tests.support.te_source"]
+    command = [sys.executable, "-m", "pytest", "-q", "-rpsfE", "-p", "tests.support.te_source"]
     command += ["-m", marks, *files]
     environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     environment |= {SETUP_VARIABLE: json.dumps(setup), "CUDA_VISIBLE_DEVICES": ""}

@@ -47,6 +47,7 @@ def command_in(folder, *arguments):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_the_commands_on_one_rank(folder, monkeypatch, capsys):
     train = f"{TRAIN} {BRIEF} {ONE_RANK} training.global_batch_size=1"
     for line in (PREPARE, train.replace("scripts/train.sh", "moe-plugin train"), EXPORT):

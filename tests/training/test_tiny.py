@@ -8,10 +8,12 @@ import sys
 import pytest
 
 from moe_plugin.training.config import load_config
+from tests.support import exhaustive
 from tests.support.training import ROOT, TINY, checkpoint, read_metrics
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
 def test_the_tiny_run_learns(tmp_path, ranks):
     overrides = ["training.steps=80", f"model.expert_model_parallel_size={ranks}"]
     overrides += [f"training.micro_batch_size={32 // ranks}"]  # the same batches, in less time

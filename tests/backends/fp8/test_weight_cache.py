@@ -169,6 +169,7 @@ def test_the_cache_is_in_no_state_dict_or_pickle_and_an_optimizers_step_frees_it
 
 
 @pytest.mark.parametrize("backend", ["triton_sm_90"], indirect=True)
+@pytest.mark.slow
 def test_a_graphs_buffers_are_refilled_before_its_replay(backend):
     layer = make_layer(backend, 2, dtype=torch.bfloat16)
     sample = make_batch(layer, [3, 2])

@@ -93,6 +93,7 @@ print(sum(os.wait()[1] != 0 for _ in range(200)))
 """
 
 
+@pytest.mark.slow
 def test_two_hundred_ranks_at_once(folder):
     assert subprocess.check_output([sys.executable, "-c", STAMPEDE], text=True) == "0\n"
     assert os.listdir(folder) == ["entry"]

@@ -81,6 +81,7 @@ def test_the_fp8_kernels_pass(monkeypatch):
         assert difference_in_kernels(backends._LOADERS["triton"](FP8_PROBLEM, True)) == ""
 
 
+@pytest.mark.slow
 def test_one_lost_fragment_fails_in_fp8():
     class Losing(TorchFp8Kernels):
         def wgrad(self, *arguments):
@@ -135,6 +136,7 @@ def test_a_nan_fails():
     )
 
 
+@pytest.mark.slow
 def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
     assert failure_of(faulty_backends.sound) is None
     with mock.patch.object(self_check, "_run_trial", return_value=b"") as trials:
@@ -150,6 +152,7 @@ def test_a_pass_is_cached_by_device_driver_kernels_and_dtype(machine):
         assert trials.call_count == 5
 
 
+@pytest.mark.slow
 def test_one_wrong_element_fails_and_the_verdict_is_cached(tmp_path):
     failure = failure_of(faulty_backends.one_wrong_gradient)
     [entry] = tmp_path.iterdir()

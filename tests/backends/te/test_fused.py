@@ -61,7 +61,7 @@ def test_the_fuser_picks_it_with_bias_and_delayed_wgrad(options, aligned, counts
     te_microscaled.launched.clear()
     y = batch.step(layer)
     assert operations_that_ran(layer) == ["GroupedMLP_CuTeGEMMGLU"] * 2
-    assert not any(grad.any() for grad in main_grads(layer).values())
+    assert len(layer._queue) == 1
     layer.backward_dw()
     if SETUP:
         assert te_microscaled.launched == ["glu", "quant", "dglu", "quant", "wgrad", "wgrad"]

@@ -17,8 +17,8 @@ from tests.support.cases import (
     check_step,
     expected_parameter_grads,
     give_main_grads,
-    main_grads,
     make_batch,
+    stacked,
 )
 from tests.support.te_layers import make_layer, reasons_against, skip_module_without_te
 
@@ -73,10 +73,11 @@ def test_delayed_micro_batches_add_up_oldest_first(dtype, layout):
     torch.autograd.grad(batches[0].forward(layer), batches[0].x, batches[0].dy)  # wants no wgrad
     for index in (2, 1, 0):
         outputs[index].backward(batches[index].dy)
-    assert not any(grad.any() for grad in main_grads(layer).values())
+    assert len(layer._queue) == 3
     for index in (2, 1, 0):
         layer.backward_dw()
-        assert_matches(main_grads(layer), expected_parameter_grads(layer, *batches[index:]), dtype)
+        so_far = stacked(layer, lambda parameter: test_delayed_wgrad.peek(parameter.main_grad))
+        assert_matches(so_far, expected_parameter_grads(layer, *batches[index:]), dtype)
 
 
 @pytest.mark.parametrize("changed", ["x", "dy"])

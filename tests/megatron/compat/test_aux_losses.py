@@ -60,6 +60,7 @@ def measure_and_read_the_log():
     return results
 
 
+@pytest.mark.slow
 def test_the_logged_factor_is_the_measured_one_and_is_logged_once():
     first, second = on_ranks(2, measure_and_read_the_log)
     assert first[0][0] == pytest.approx(1 / 2, rel=1e-3)  # Megatron's own, on two replicas

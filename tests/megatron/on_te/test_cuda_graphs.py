@@ -56,7 +56,7 @@ def follow_eager(variant, delay, graphs, settings):
             if graphs["cuda_graph_impl"] == "transformer_engine":
                 by_te(job)
             actual += job.curve([1])
-            with mock.patch.object(experts, "_run", wraps=experts._run) as eager_calls:
+            with mock.patch.object(experts, "_eagerly", wraps=experts._eagerly) as eager_calls:
                 Graph.replays = 0
                 actual += job.curve([2, 3])
         assert experts.backend_name == backend

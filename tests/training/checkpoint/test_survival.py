@@ -173,6 +173,7 @@ def test_sigterm_during_a_save_lets_it_finish_and_takes_no_further_step(started)
     ],
     ids=["in a step", "in a save"],
 )
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_other(tmp_path, unbroken_on_two, death):
     survivor, victim = endings(2, tmp_path, *RUN, EP, **death)
     assert victim == SIGKILL

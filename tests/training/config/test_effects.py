@@ -13,6 +13,7 @@ from moe_plugin.training.config import load_config
 from moe_plugin.training.config.effects import NEEDS
 from moe_plugin.training.config.megatron_config import MODEL_OPTIONS
 from moe_plugin.training.config.saved_runs import megatron_config_of_run
+from moe_plugin.training.config.sections import TrainingSection
 from moe_plugin.training.stack import find_stack
 from tests.support.fields import ALSO, COMPANY, FIELDS, other_values, outcome
 from tests.support.ranks import on_ranks
@@ -35,6 +36,7 @@ def test_every_field_has_been_looked_at():
 @pytest.mark.skipif(not megatron_at_least("0.21"), reason="needs the latest release's fields")
 def test_no_field_is_misspelt():
     own = {f"model.{field.name}" for schema in MODEL_OPTIONS for field in fields(schema)}
+    own |= {f"training.{field.name}" for field in fields(TrainingSection)}
     gone = {"model.moe_use_legacy_grouped_gemm"}
     assert NEEDS.keys() - FIELDS.keys() - own == gone
 

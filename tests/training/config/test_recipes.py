@@ -111,11 +111,12 @@ def train_recipe_here(name, *overrides):
     return {module._fp8 for module in run.model[0].modules() if isinstance(module, GroupedMLP)}
 
 
-# The everyday run trains those that do what no other test does.
+# CI trains those that do what no other test does.
 UNUSUAL = ("deepseek-v3",)
 
 
 @pytest.mark.parametrize("name", [n if n in UNUSUAL else exhaustive(n) for n in HARDWARE])
+@pytest.mark.slow
 def test_two_steps_scaled_down(tmp_path, name):
     overrides = scaled_down(name)
     ranks = 2 ** sum("_parallel_size" in override for override in overrides)

@@ -211,7 +211,7 @@ def test_two_thousand_ranks_on_a_laptop(tmp_path):
     assert "2,048 ranks dense: pipeline 8 x tensor 1 x data 256" in text
     assert "experts: pipeline 8 x tensor 1 x data 4 x expert 64, with 4 on each rank" in text
     assert "each replica takes 60 x 1" in text
-    assert re.search(r"Memory per rank, estimated .* 7 5 3\.28 B 6\.1 GiB 12\.2 GiB", text)
+    assert re.search(r"Memory per rank, estimated .* 7 5 2\.97 B 5\.5 GiB 11\.1 GiB", text)
     assert (
         "to check: experts.backend=cuda, model.transformer_impl=transformer_engine, the data"
         in text

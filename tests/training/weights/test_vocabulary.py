@@ -10,6 +10,7 @@ SCHEDULE = ("training.lr_decay_steps=4", "training.save_interval=1")
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_padding_changes_no_loss_and_is_not_exported(tmp_path):
     model, run = publish(tmp_path / "in", vocab_size=257), tmp_path / "run"
     first, second = start(2, run, tmp_path / "in", *TP, *SCHEDULE, "training.steps=2")
