@@ -29,6 +29,7 @@ _VARIABLES = (
     *("NVTE_CUTEDSL_FUSED_GROUPED_MLP", "NVTE_EXT_MARGIN_SM", "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"),
     *("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"),
 )
+_ENCODED_VARIABLES = [*map(os.fsencode, _VARIABLES)]
 
 
 class UnavailableError(Exception):
@@ -138,7 +139,8 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
 
 
 def engine_for(requested: str, problem: Problem, needs: Needs) -> Engine:
-    environment = (*map(os.environ.get, _VARIABLES),)
+    # Every call comes here, and `os.environ.get` takes a microsecond for a name that is unset.
+    environment = (*map(vars(os.environ)["_data"].get, _ENCODED_VARIABLES),)
     engine = shared_engine(requested, problem, needs, environment)
     if not engine.deterministic and determinism_is_asked_for():  # since the choice was made
         return shared_engine(requested, problem, needs._replace(deterministic=True), environment)

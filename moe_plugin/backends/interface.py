@@ -91,6 +91,8 @@ class Weights(NamedTuple):
 
     def flat(self) -> tuple[Tensor, ...]:
         (w1, b1), (w2, b2) = self
+        if b1 is None and isinstance(w1, Tensor) and isinstance(w2, Tensor):
+            return w1, w2
         return whole_tensors(w1) + whole_tensors(b1) + whole_tensors(w2) + whole_tensors(b2)
 
 

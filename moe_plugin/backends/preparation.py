@@ -13,7 +13,6 @@ from moe_plugin.backends.interface import (
     Problem,
     WeightUse,
     stacked,
-    whole_tensors,
 )
 from moe_plugin.backends.interleaving import gate_first
 from moe_plugin.backends.rows import Gathered
@@ -21,13 +20,14 @@ from moe_plugin.backends.rows import Gathered
 
 def in_dtype(tensors: ExpertTensors, dtype: torch.dtype) -> ExpertTensors:
     """The tensors themselves or, under autocast, a copy."""
-    return tensors if whole_tensors(tensors)[0].dtype == dtype else stacked(tensors).to(dtype)
+    first = tensors if isinstance(tensors, Tensor) else tensors[0]
+    return tensors if first.dtype == dtype else stacked(tensors).to(dtype)
 
 
 def for_kernels(tensors: ExpertTensors, problem: Problem, use: WeightUse) -> ExpertTensors:
     """A weight or a bias in the problem's dtype, with its gate rows first."""
     tensors = in_dtype(tensors, problem.dtype)
-    if use.is_fc1 and problem.interleave:
+    if problem.interleave and use.is_fc1:
         return gate_first(stacked(tensors), problem.interleave, axis=1)
     return tensors
 

@@ -135,9 +135,11 @@ def _checked_counts(counts: Tensor, num_experts: int, num_rows: int) -> Tensor:
 
 def check_weights(problem: Problem, weights: Weights) -> None:
     """Kernels reach them by address, so an odd one out would be misread, not refused."""
-    dtype, device = weights.first.dtype, weights.first.device
+    _, dtype, device = _FORM(weights.first)
     for (weight, bias), matrix in zip(weights, problem.weight_shapes(), strict=True):
         for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
+            if tensors is None:
+                continue
             stacked = isinstance(tensors, Tensor)
             shape = (problem.num_experts, *each) if stacked else each
             forms = [*map(_FORM, whole_tensors(tensors))]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moe_plugin.backends.engine import Dgrads
+from moe_plugin.backends.engine import Destinations, Dgrads, ProjectionDestinations
 from moe_plugin.backends.interface import Destination, Weights
 from moe_plugin.functional.gradients import (
     Backward,
@@ -79,6 +79,16 @@ class MainGradPolicy(GradientPolicy):
             self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None
             for parameter, demand in zip(parameters, demands, strict=True)
         ]
+        if all(buffers) and isinstance(
+            weights.fc1.weight, Tensor
+        ):  # The usual case needs no staging.
+            half = len(buffers) // 2
+            into = Destinations(
+                ProjectionDestinations(*buffers[:half]), ProjectionDestinations(*buffers[half:])
+            )
+            with writing_buffers(weights):
+                dgrads = run(into)
+            return dgrads, [*map(self.announce, parameters)]
         gradients = Gradients(weights, [each is not Demand.NOTHING for each in demands], buffers)
         if not any(buffers):
             return run(gradients.destinations), gradients.finish()

@@ -52,7 +52,7 @@ def _specialise_floats(wanted: bool) -> bool:
     Without it, a float that has changed would become an input, and no longer be guarded.
     """
     previous = torch._dynamo.config.specialize_float
-    torch._dynamo.config.specialize_float = wanted  # type: ignore[assignment]
+    torch._dynamo.config.specialize_float = wanted
     return previous
 
 

@@ -72,11 +72,11 @@ class Driver:
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         # The calling thread may have another GPU's context or, as autograd's can, none.
-        _call(cu.cuCtxPushCurrent, self.context)
+        _checked(cu.cuCtxPushCurrent, cu.cuCtxPushCurrent(self.context))
         try:
-            return _call(function, *arguments)
+            return _checked(function, function(*arguments))
         finally:
-            _call(cu.cuCtxPopCurrent)
+            _checked(cu.cuCtxPopCurrent, cu.cuCtxPopCurrent())
 
 
 @functools.cache
@@ -85,7 +85,10 @@ def driver_for(device: torch.device, arch: str) -> Driver:
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    results = function(*arguments)
+    return _checked(function, function(*arguments))
+
+
+def _checked(function: Any, results: tuple[Any, ...]) -> Any:
     if status := results[0]:
         raise RuntimeError(f"{function.__name__} failed with {status.name}.")
     return results[1] if len(results) > 1 else None

@@ -42,6 +42,12 @@ class CudaKernels(Unquantised, Sorter):
         self.driver = driver
         self.fuses_gather = bool(forced_fused_gather())  # until gather_choice.py decides
         activation = problem.activation
+        self._token_gemms: dict[object, Kernel] = {}  # A tile is slow to hash.
+        # Each GEMM's counter, E, and its band.
+        self._schedules = {
+            name: (counter, problem.num_experts, tile.band)
+            for counter, (name, tile) in enumerate(tiles._asdict().items())
+        }
         self.halves = activation.halves
         gate = activation.gate_clamp or activation.gate_softcap or math.inf
         up = activation.clamp or activation.up_softcap or math.inf
@@ -134,7 +140,7 @@ class CudaKernels(Unquantised, Sorter):
             arguments = self._arguments(tile, grad_output, inputs)
             arguments.expert_matrices(dw, PATCH_ROWS)
             # A `Schedule` is padded to its pointer's alignment.
-            arguments.gemm_fields(db, groups.plan, "iii4xi", *self._schedule(name), all(adds))
+            arguments.gemm_fields(db, groups.plan, "iii4xi", *self._schedules[name], all(adds))
             arguments.fields((bias_scale,), "ii", *adds)
             dtypes = [slots.base.dtype for slots in (dw, db) if slots]
             scale = _dtype_of(bias_scale)
@@ -190,20 +196,16 @@ class CudaKernels(Unquantised, Sorter):
         """Arguments that begin with a `TokenGemm`."""
         weights, biases = weight_slots(projection), bias_slots(projection)
         arguments = self._arguments(self._tile(name), left).expert_matrices(weights, BOX)
-        return arguments.gemm_fields(biases, groups.plan, "iii", *self._schedule(name))
-
-    def _schedule(self, name: str) -> tuple[int, int, int]:
-        """This GEMM's counter, E, and the band."""
-        counter = Tiles._fields.index(name)
-        return counter, self.problem.num_experts, self.tiles[counter].band
+        return arguments.gemm_fields(biases, groups.plan, "iii", *self._schedules[name])
 
     def _launch_token_gemm(
         self, name: str, probs: Tensor | None, arguments: Arguments, gathers: bool = False
     ) -> None:
-        dtype, activation = self.problem.dtype, self.problem.activation
-        gemm = kernel.token_gemm(
-            name, self._tile(name), dtype, _dtype_of(probs), activation, gathers
-        )
+        key = name, (scale := _dtype_of(probs)), gathers
+        if (gemm := self._token_gemms.get(key)) is None:
+            dtype, activation = self.problem.dtype, self.problem.activation
+            gemm = kernel.token_gemm(name, self._tile(name), dtype, scale, activation, gathers)
+            self._token_gemms[key] = gemm
         self._launch_persistent(gemm, arguments)
 
     def _launch_persistent(self, gemm: Kernel, arguments: Arguments) -> None:
