@@ -74,6 +74,7 @@ def _benchmark(name: str, document: Document) -> str:
     counts = " with balanced / skewed counts" * (document["mode"] == "experts")
     versions = ", ".join(f"{key} {document[key]}" for key in _VERSIONS if document.get(key))
     setting = f"{document['dtype']}, {document['threads']} thread(s), {versions}"
+    setting += f", {document['simd']}" if document["device"] == "CPU" and "simd" in document else ""
     setting += ", in the `per_expert` layout" * (document.get("layout") == "per_expert")
     setting += ", with the router in that dtype" * (not document.get("fp32_router", True))
     table = _table(["Shape", *(f"`{contestant}`" for contestant in contestants)], rows)

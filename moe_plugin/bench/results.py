@@ -113,6 +113,7 @@ def environment() -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "cpu": next(models, platform.machine()),
+        "simd": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         "moe_plugin": __version__,

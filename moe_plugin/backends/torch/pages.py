@@ -1,7 +1,7 @@
 """Keeps page faults from slowing the `torch` backend on a CPU.
 
 A loop over the experts makes small tensors, whose memory the allocator reuses. Ours hold all the
-experts, and the C library maps a tensor of that size anew at every step, one 4 KiB fault at a time.
+experts, and tensors of that size get fresh memory at every step, one 4 KiB fault at a time.
 """
 
 import ctypes
@@ -9,12 +9,12 @@ import mmap
 
 from torch import Tensor
 
-_MAPPED_ANEW = 2**24  # glibc reuses smaller blocks
+_LEAST_BYTES = 2**22  # two huge pages, so that one lies wholly within the tensor
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:
     """Ask Linux for 2 MiB pages under a contiguous tensor that is about to be filled."""
-    if fresh.is_cpu and fresh.nbytes >= _MAPPED_ANEW and hasattr(mmap, "MADV_HUGEPAGE"):
+    if fresh.is_cpu and fresh.nbytes >= _LEAST_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         into_page = fresh.data_ptr() % mmap.PAGESIZE
         start, size = fresh.data_ptr() - into_page, fresh.nbytes + into_page
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
