@@ -20,14 +20,15 @@ logger = logging.getLogger(__name__)
 
 # The environment variables that configure an engine when it is loaded.
 _VARIABLES = (
-    *(
-        "MOE_PLUGIN_FUSED_GATHER",
-        "MOE_PLUGIN_SELF_CHECK",
-        "MOE_PLUGIN_SM_MARGIN",
-        "MOE_PLUGIN_TILES",
-    ),
-    *("NVTE_CUTEDSL_FUSED_GROUPED_MLP", "NVTE_EXT_MARGIN_SM", "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"),
-    *("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"),
+    "MOE_PLUGIN_FUSED_GATHER",
+    "MOE_PLUGIN_SELF_CHECK",
+    "MOE_PLUGIN_SM_MARGIN",
+    "MOE_PLUGIN_TILES",
+    "NVTE_CUTEDSL_FUSED_GROUPED_MLP",
+    "NVTE_EXT_MARGIN_SM",
+    "NVTE_FP8_BLOCK_SCALING_FP32_SCALES",
+    "TRITON_INTERPRET",
+    "TRITON_OVERRIDE_ARCH",
 )
 _ENCODED_VARIABLES = [*map(os.fsencode, _VARIABLES)]
 
@@ -54,6 +55,8 @@ class Needs(NamedTuple):
 def _load_cuda(problem: Problem, named: bool) -> AnyKernels:
     if problem.fp8:
         raise UnavailableError("has no FP8 kernels")
+    if any(problem.ranks):
+        raise UnavailableError("has no kernels for LoRA")
     from moe_plugin.backends.cuda import support
 
     return support.load(problem, named)
@@ -114,6 +117,8 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
     engine: Engine
     failure, remark = None, ""
     if name == "te":
+        if any(problem.ranks):
+            raise UnavailableError("has no kernels for LoRA")
         from moe_plugin.backends.te import support
 
         engine = te = support.load(problem, named, needs)
@@ -155,6 +160,11 @@ def shared_engine(requested: str, problem: Problem, needs: Needs, environment: o
 
 def select_backend(requested: str, problem: Problem, needs: Needs = Needs()) -> Engine:  # noqa: B008
     """Load the named backend or, for `auto`, the first that can run the problem."""
+    if problem.fp8 and any(problem.ranks):
+        raise SettingError(
+            f"LoRA on the experts cannot run with fp8={problem.fp8.name!r}; unset fp8, or leave "
+            "the experts without adapters."
+        )
     named = requested != "auto"
     declined: list[str] = []
     distrusted = False

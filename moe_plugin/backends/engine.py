@@ -21,6 +21,12 @@ class Wanted(NamedTuple):
     dx: bool = True
     fc1: bool = True
     fc2: bool = True
+    fc1_factors: bool = False
+    fc2_factors: bool = False
+
+    @property
+    def reads_x(self) -> bool:
+        return self.fc1 or self.fc1_factors
 
 
 class Request(NamedTuple):
@@ -52,7 +58,7 @@ class Saved(NamedTuple):
     counts: Tensor
     probs: Tensor  # one for each row
     h: Tensor | None  # None if the engine keeps it among its own
-    x: Rows | None  # None if fc1 is frozen. In FP8, only the copy that the wgrad reads.
+    x: Rows | None  # None if nothing of fc1 is trained. In FP8, only the wgrad's copy.
     row_map: RowMap | None = None  # if the call was routed
     indices: Tensor | None = None  # each slot's expert, if it was routed by a map
     own: Sequence[Tensor] = ()  # further tensors, which only the engine understands
@@ -106,6 +112,7 @@ class Dgrads(NamedTuple):
     dx: Tensor | None
     dp: Tensor
     wgrad: PendingWgrad | None  # unless it has run
+    factors: tuple[Tensor | None, ...] = ()  # the gradients of `Weights.flat_factors()`
 
 
 class Engine(Protocol):

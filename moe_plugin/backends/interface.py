@@ -14,6 +14,7 @@ y, dx and dp, and are unspecified in h, a and dh. Sums run in fp32 or better and
 """
 
 import enum
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self
 
 import torch
@@ -39,6 +40,7 @@ class Problem(NamedTuple):
     device: torch.device
     fp8: Recipe | None = None
     interleave: int | None = None  # Gate and up alternate in blocks of this many of fc1's rows.
+    ranks: tuple[int, int] = (0, 0)  # of fc1's and of fc2's `Factors`, or 0 for none
 
     def weight_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """One expert's, of fc1 and of fc2."""
@@ -70,11 +72,35 @@ def stacked(tensors: ExpertTensors) -> Tensor:
 W = TypeVar("W", bound=ExpertTensors | QuantisedTensor, default=ExpertTensors)
 
 
+class Factors(NamedTuple):
+    """LoRA's, which make a weight act as W + B·A. One that all experts share has no E axis."""
+
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+
+class LowRankTerm(NamedTuple):
+    """A second pair of operands, whose product a GEMM adds to its sum before the epilogue."""
+
+    rows: Tensor  # [R, r]
+    factor: Tensor  # oriented as the weight is: [E, out, r] in forward, and [E, r, in] in a dgrad
+
+
 class Projection(NamedTuple, Generic[W]):
     """Every expert's `[out, in]` weight and `[out]` bias."""
 
     weight: W
     bias: ExpertTensors | None
+    factors: Factors | None = (
+        None  # Their gradients go to autograd, whatever becomes of the others.
+    )
+
+    def parameters(self) -> tuple[W, ExpertTensors | None]:
+        return self.weight, self.bias
 
     def flat(self: "Projection") -> tuple[Tensor, ...]:
         return whole_tensors(self.weight) + whole_tensors(self.bias)
@@ -90,10 +116,26 @@ class Weights(NamedTuple):
         return whole_tensors(self.fc1.weight)[0]
 
     def flat(self) -> tuple[Tensor, ...]:
-        (w1, b1), (w2, b2) = self
+        """The weights and biases."""
+        (w1, b1, _), (w2, b2, _) = self
         if b1 is None and isinstance(w1, Tensor) and isinstance(w2, Tensor):
             return w1, w2
         return whole_tensors(w1) + whole_tensors(b1) + whole_tensors(w2) + whole_tensors(b2)
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        fc1, fc2 = self.fc1.factors, self.fc2.factors
+        return 0 if fc1 is None else fc1.rank, 0 if fc2 is None else fc2.rank
+
+    def flat_factors(self) -> tuple[Tensor, ...]:
+        return (*(self.fc1.factors or ()), *(self.fc2.factors or ()))
+
+    def with_factors(self, ranks: tuple[int, int], flat: Sequence[Tensor]) -> "Weights":
+        """Undoes `flat_factors`."""
+        return Weights(
+            self.fc1._replace(factors=Factors(*flat[:2]) if ranks[0] else None),
+            self.fc2._replace(factors=Factors(*flat[-2:]) if ranks[1] else None),
+        )
 
 
 class Destination(NamedTuple):
@@ -149,7 +191,8 @@ class Kernels(Mover, Protocol[G, R, W]):
     """The kernels for one `Problem`, with their own types of groups, rows and weights.
 
     Row tensors are contiguous, and never written to. In FP8, x, a, dy and dh reach the GEMMs as
-    `GroupedTensor`s, quantised from their values in the layer's dtype.
+    `GroupedTensor`s, quantised from their values in the layer's dtype. A GEMM is given a `term`
+    only if the problem has a rank for its projection; `low_rank.py` has the rest of LoRA.
     """
 
     problem: Problem
@@ -177,18 +220,30 @@ class Kernels(Mover, Protocol[G, R, W]):
     def prepare_weight(self, weight: ExpertTensors, use: WeightUse, into: W | None = None) -> W:
         """The weight as this GEMM takes it. A quantised one may reuse the memory `into`."""
 
-    def fc1_forward(self, groups: G, x: R, probs: Tensor, fc1: Projection[W]) -> tuple[Tensor, R]:
+    def fc1_forward(
+        self, groups: G, x: R, probs: Tensor, fc1: Projection[W], term: LowRankTerm | None = None
+    ) -> tuple[Tensor, R]:
         """Return h and a."""
 
-    def fc2_forward(self, groups: G, a: R, probs: Tensor, fc2: Projection[W]) -> Tensor:
+    def fc2_forward(
+        self, groups: G, a: R, probs: Tensor, fc2: Projection[W], term: LowRankTerm | None = None
+    ) -> Tensor:
         """Return y."""
 
     def fc2_dgrad(
-        self, groups: G, dy: R, h: Tensor, probs: Tensor, fc2: Projection[W]
+        self,
+        groups: G,
+        dy: R,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection[W],
+        term: LowRankTerm | None = None,
     ) -> tuple[R, R, Tensor]:
         """Return dh, the recomputed a, and dp = ⟨dy · W2[e], act(h)⟩ + ⟨dy, b2[e]⟩."""
 
-    def fc1_dgrad(self, groups: G, dh: R, fc1: Projection[W]) -> Tensor:
+    def fc1_dgrad(
+        self, groups: G, dh: R, fc1: Projection[W], term: LowRankTerm | None = None
+    ) -> Tensor:
         """Return dx."""
 
     def wgrad(

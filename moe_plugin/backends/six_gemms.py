@@ -23,6 +23,7 @@ from moe_plugin.backends.interface import (
     WeightUse,
 )
 from moe_plugin.backends.interleaving import interleaved
+from moe_plugin.backends.low_rank import LowRank
 from moe_plugin.backends.preparation import for_kernels
 from moe_plugin.backends.rows import Gathered, GroupedTensor, Rows, buffers_of, for_wgrad
 
@@ -40,18 +41,23 @@ class SixGemms:
     def forward(
         self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
     ) -> tuple[Tensor, Saved]:
-        kernels, needs_x = self._kernels, request.wanted.backward and request.wanted.fc1
+        kernels, needs_x = self._kernels, request.wanted.backward and request.wanted.reads_x
         groups = kernels.group(counts, x.shape[0])
         keeps_tokens = isinstance(x, Gathered) and x.outnumber_tokens
         if isinstance(x, Gathered) and self.problem.fp8:  # A quantised row is half a token's size.
             keeps_tokens = x.shape[0] >= 2 * len(x.tokens)
         rows = _prepared(kernels, groups, x, gradient=False, wgrad=needs_x and not keeps_tokens)
-        h, a = kernels.fc1_forward(
-            groups, rows, probs, self._weight(request, WeightUse.FC1_FORWARD)
-        )
-        y = kernels.fc2_forward(groups, a, probs, self._weight(request, WeightUse.FC2_FORWARD))
+        low1, low2 = LowRank.of(kernels, groups, request.weights)
+        term1 = low1 and low1.forward(rows)
+        fc1 = self._weight(request, WeightUse.FC1_FORWARD)
+        h, a = kernels.fc1_forward(groups, rows, probs, fc1, term1)
+        del fc1  # A prepared weight may be a copy, and there is never more than one.
+        term2 = low2 and low2.forward(a)
+        fc2 = self._weight(request, WeightUse.FC2_FORWARD)
+        y = kernels.fc2_forward(groups, a, probs, fc2, term2)
         kept = for_wgrad(x if keeps_tokens else rows, bias=False) if needs_x else None
-        return y, Saved(groups.counts, probs, h, kept, memo=groups)
+        narrow_rows = [term.rows for term in (term1, term2) if term]
+        return y, Saved(groups.counts, probs, h, kept, own=narrow_rows, memo=groups)
 
     def backward(
         self, request: Request, dy: Tensor | Gathered, saved: Saved, into: Destinations | None
@@ -62,13 +68,25 @@ class SixGemms:
             groups = kernels.group(saved.counts, len(probs))
         assert saved.h is not None
         rows = _prepared(kernels, groups, dy, gradient=True, wgrad=wanted.fc2)
+        low1, low2 = LowRank.of(kernels, groups, request.weights)
+        term2 = low2 and low2.dgrad(rows)
         fc2 = self._weight(request, WeightUse.FC2_DGRAD)
-        dh, a, dp = kernels.fc2_dgrad(groups, rows, saved.h, probs, fc2)
-        dx = None
-        if wanted.dx:
-            dx = kernels.fc1_dgrad(groups, dh, self._weight(request, WeightUse.FC1_DGRAD))
-
+        dh, a, dp = kernels.fc2_dgrad(groups, rows, saved.h, probs, fc2, term2)
         bias = fc2.bias is not None  # A layer has both biases or neither.
+        del fc2
+        term1 = low1.dgrad(dh) if low1 and (wanted.dx or wanted.fc1_factors) else None
+
+        t1, t2 = (saved.own[0], saved.own[-1]) if saved.own else (None, None)
+        factors1: tuple[Tensor | None, ...] = (None, None) if low1 else ()
+        factors2: tuple[Tensor | None, ...] = (None, None) if low2 else ()
+        if low1 and term1 and wanted.fc1_factors:
+            factors1 = low1.gradients(_readable(kernels, saved.x), t1, dh, term1.rows)
+        if low2 and term2 and wanted.fc2_factors:
+            factors2 = low2.gradients(a, t2, rows, term2.rows)
+        factors, dx = (*factors1, *factors2), None
+        if wanted.dx:
+            dx = kernels.fc1_dgrad(groups, dh, self._weight(request, WeightUse.FC1_DGRAD), term1)
+
         wgrad = _Wgrad(
             kernels,
             groups,
@@ -77,9 +95,9 @@ class SixGemms:
             fc2=_Operands.of(rows, a, bias) if wanted.fc2 else None,
         )
         if into is None:
-            return Dgrads(dx, dp, wgrad)
+            return Dgrads(dx, dp, wgrad, factors)
         wgrad.run(into)
-        return Dgrads(dx, dp, None)
+        return Dgrads(dx, dp, None, factors)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
@@ -87,7 +105,7 @@ class SixGemms:
     def _weight(
         self, request: Request, use: WeightUse
     ) -> Projection[ExpertTensors | QuantisedTensor]:
-        weight, bias = request.weights.fc1 if use.is_fc1 else request.weights.fc2
+        weight, bias, _ = request.weights.fc1 if use.is_fc1 else request.weights.fc2
         if bias is not None:
             bias = for_kernels(bias, self.problem, use)
         if request.cache is None:
@@ -103,9 +121,13 @@ def _prepared(
     wgrad: bool,
     rowwise: bool = True,
 ) -> Rows:
-    if isinstance(rows, Gathered) and not kernels.fuses_gather:
-        rows = kernels.gather(*rows)
-    return kernels.prepare_rows(groups, rows, gradient, wgrad, rowwise)
+    return kernels.prepare_rows(groups, _readable(kernels, rows), gradient, wgrad, rowwise)
+
+
+def _readable(kernels: AnyKernels, rows: Rows | None) -> Tensor | Gathered:
+    """Rows that are not quantised, as these kernels can read them."""
+    assert isinstance(rows, Tensor | Gathered)
+    return rows if isinstance(rows, Tensor) or kernels.fuses_gather else kernels.gather(*rows)
 
 
 class _Operands(NamedTuple):

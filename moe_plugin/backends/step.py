@@ -44,10 +44,10 @@ def backward(
     """The wgrads run now or, if they have no destinations yet, are returned."""
     if (row_map := saved.row_map) is None:
         return engine.backward(request, dy, saved, into)
-    dx, dp, wgrad = engine.backward(request, Gathered(dy, row_map), saved, into)
+    dx, dp, wgrad, factors = engine.backward(request, Gathered(dy, row_map), saved, into)
     dx = None if dx is None else engine.mover.combine(dx, row_map)
     dp = engine.mover.unsort(dp, row_map, saved.indices, engine.problem.num_experts)
-    return Dgrads(dx, dp, wgrad)
+    return Dgrads(dx, dp, wgrad, factors)
 
 
 def saved_again(engine: Engine, batch: Batch, h: Tensor) -> Saved:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +30,14 @@ def experts(
     batch = checked_batch(engine.problem, batch)
     request = Request(weights, wanted_for(weights, batch.x.requires_grad), cache)
     call = _Call(engine, request, policy)
-    return _GroupedMLP.apply(call, batch, batch.x, batch.probs, *policy.graph_inputs(weights))
+    inputs = (*weights.flat_factors(), *policy.graph_inputs(weights))
+    return _GroupedMLP.apply(call, batch, batch.x, batch.probs, *inputs)
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
     fc1, fc2 = any(map(_is_trained, weights.fc1.flat())), any(map(_is_trained, weights.fc2.flat()))
-    return Wanted(torch.is_grad_enabled(), dx, fc1, fc2)
+    factors = [any(map(_is_trained, each.factors or ())) for each in weights]
+    return Wanted(torch.is_grad_enabled(), dx, fc1, fc2, *factors)
 
 
 def _is_trained(weight: Tensor) -> bool:
@@ -48,14 +51,20 @@ class _Call(NamedTuple):
     request: Request
     policy: GradientPolicy
 
+    def with_factors(self, ranks: tuple[int, int], factors: Sequence[Tensor]) -> "_Call":
+        weights = self.request.weights.with_factors(ranks, factors)
+        return self._replace(request=self.request._replace(weights=weights))
+
 
 class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call
-        report_flops(engine.problem, batch.num_rows, fc1=1, fc2=1)
+        report_flops(engine.problem, batch.num_rows, fc1=1, fc2=1, low_rank=1)
         y, saved = step.forward(engine, request, batch)
-        ctx.save_for_backward(*saved.tensors())
+        ctx.save_for_backward(*(factors := request.weights.flat_factors()), *saved.tensors())
+        if factors:  # They are often temporary, so only autograd holds them, and can free them.
+            call = call.with_factors((0, 0), ())
         ctx.call, ctx.outline = call, saved.outline()
         ctx.versions = _versions(request.weights) if request.wanted.backward else None
         return y
@@ -63,15 +72,21 @@ class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        engine, request, policy = call
+        ranks, tensors = call.engine.problem.ranks, ctx.saved_tensors
+        num_factors = 2 * sum(map(bool, ranks))
+        engine, request, policy = (
+            call.with_factors(ranks, tensors[:num_factors]) if num_factors else call
+        )
         _check_backward(request.weights, ctx.versions)
-        saved, wanted = ctx.outline.filled(ctx.saved_tensors), request.wanted
-        report_flops(engine.problem, len(saved.probs), wanted.dx + wanted.fc1, 1 + wanted.fc2)
-        nodes = [node for node, _ in ctx.next_functions[2:]]
+        saved, wanted = ctx.outline.filled(tensors[num_factors:]), request.wanted
+        report_flops(
+            engine.problem, len(saved.probs), wanted.dx + wanted.fc1, 1 + wanted.fc2, low_rank=2
+        )
+        nodes = [node for node, _ in ctx.next_functions[2 + num_factors :]]
         run = functools.partial(step.backward, engine, request, dy.contiguous(), saved)
-        (dx, dp, _), gradients = policy.backward(run, request.weights, nodes)
+        (dx, dp, _, factors), gradients = policy.backward(run, call.request.weights, nodes)
         needs_dx, needs_dp = ctx.needs_input_grad[2:4]
-        return None, None, dx if needs_dx else None, dp if needs_dp else None, *gradients
+        return None, None, dx if needs_dx else None, dp if needs_dp else None, *factors, *gradients
 
 
 def _versions(weights: Weights) -> list[int]:

@@ -22,6 +22,7 @@ class EngineChoice(NamedTuple):
     needs: Needs
     fp8: str | None = None
     interleave: int | None = None
+    ranks: tuple[int, int] = (0, 0)
 
     def engine_for(self, weight: Tensor) -> Engine:
         return self.engine_on(weight.device, compute_dtype(weight))
@@ -32,5 +33,13 @@ class EngineChoice(NamedTuple):
     def problem_on(self, device: torch.device, dtype: torch.dtype) -> Problem:
         (experts, hidden, width), recipe = self.sizes, Recipe.named(self.fp8)
         return Problem(
-            experts, hidden, width, self.activation, dtype, device, recipe, self.interleave
+            experts,
+            hidden,
+            width,
+            self.activation,
+            dtype,
+            device,
+            recipe,
+            self.interleave,
+            self.ranks,
         )

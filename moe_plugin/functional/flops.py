@@ -14,9 +14,14 @@ def is_dispatch_mode_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def report_flops(problem: Problem, rows: int, fc1: int, fc2: int) -> None:
-    """Show so many GEMMs of each projection's size as products on the meta device."""
+def report_flops(problem: Problem, rows: int, fc1: int, fc2: int, low_rank: int) -> None:
+    """Show so many GEMMs with each weight, and with each factor, as products on the meta device."""
     if torch.compiler.is_compiling() or not is_dispatch_mode_active():
         return
-    for times, (out, in_) in zip((fc1, fc2), problem.weight_shapes(), strict=True):
+    for times, rank, (out, in_) in zip(
+        (fc1, fc2), problem.ranks, problem.weight_shapes(), strict=True
+    ):
         torch.empty(times * rows, in_, device="meta") @ torch.empty(in_, out, device="meta")
+        if rank:
+            wide = torch.empty(low_rank * rows, in_ + out, device="meta")
+            wide @ torch.empty(in_ + out, rank, device="meta")

@@ -76,7 +76,7 @@ class Gradients:
         """Both lists follow `weights.flat()`. A gradient with no buffer gets a new tensor."""
         buffers, start = buffers or [None] * len(wanted), 0
         self._sinks: list[_Sink] = []
-        for tensors in (*weights.fc1, *weights.fc2):
+        for tensors in (*weights.fc1.parameters(), *weights.fc2.parameters()):
             end = start + len(whole_tensors(tensors))
             self._sinks.append(_Sink(tensors, wanted[start:end], buffers[start:end]))
             start = end

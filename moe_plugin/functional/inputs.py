@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import check_counts
-from moe_plugin.backends.interface import Problem, Weights, whole_tensors
+from moe_plugin.backends.interface import Factors, Problem, Weights, whole_tensors
 from moe_plugin.backends.step import Batch, Routing
 
 _FORM = operator.attrgetter("shape", "dtype", "device")
@@ -136,7 +136,9 @@ def _checked_counts(counts: Tensor, num_experts: int, num_rows: int) -> Tensor:
 def check_weights(problem: Problem, weights: Weights) -> None:
     """Kernels reach them by address, so an odd one out would be misread, not refused."""
     _, dtype, device = _FORM(weights.first)
-    for (weight, bias), matrix in zip(weights, problem.weight_shapes(), strict=True):
+    for (weight, bias, factors), matrix in zip(weights, problem.weight_shapes(), strict=True):
+        if factors is not None:
+            _check_factors(problem, factors, *matrix)
         for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
             if tensors is None:
                 continue
@@ -154,6 +156,19 @@ def check_weights(problem: Problem, weights: Weights) -> None:
                         f"The experts' parameters mix {dtype} on {device} with {tensor.dtype} on "
                         f"{tensor.device}; call .to() on the whole layer."
                     )
+
+
+def _check_factors(problem: Problem, factors: Factors, out: int, in_: int) -> None:
+    _check_places(problem, **{"LoRA's A": factors.a, "LoRA's B": factors.b})
+    rank, experts = factors.rank, problem.num_experts
+    for name, factor, matrix in zip("AB", factors, ((rank, in_), (out, rank)), strict=True):
+        if factor.shape not in (matrix, (experts, *matrix)):
+            raise ValueError(
+                f"LoRA's {name} has shape {tuple(factor.shape)}; for a weight of {(out, in_)} and "
+                f"rank {rank}, pass {(experts, *matrix)}, or {matrix} if the experts share it."
+            )
+        if not factor.is_floating_point():
+            raise TypeError(f"LoRA's {name} is {factor.dtype}; pass floating-point factors.")
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch.library import CustomOpDef, custom_op
 from moe_plugin.backends import Needs, step
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
-from moe_plugin.backends.interface import Destination, Problem, Projection, Weights
+from moe_plugin.backends.interface import Destination, Factors, Problem, Projection, Weights
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.flops import report_flops
@@ -40,9 +41,17 @@ class Plan(NamedTuple):
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Plan":
-        (backend, sizes, activation, needs, *others), device, dtype, *routing = json.loads(text)
+        (backend, sizes, activation, needs, fp8, interleave, ranks), device, dtype, *routing = (
+            json.loads(text)
+        )
         choice = EngineChoice(
-            backend, tuple(sizes), Activation(*activation), Needs(*needs), *others
+            backend,
+            tuple(sizes),
+            Activation(*activation),
+            Needs(*needs),
+            fp8,
+            interleave,
+            tuple(ranks),
         )
         dtype = getattr(torch, dtype.removeprefix("torch."))
         return Plan(choice, torch.device(device), dtype, *routing)
@@ -72,8 +81,10 @@ def _forward(
     b1: list[Tensor],
     w2: list[Tensor],
     b2: list[Tensor],
+    factors: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
-    parsed, weights = Plan.parse(plan), _weights(w1, b1, w2, b2)
+    parsed = Plan.parse(plan)
+    weights = _weights(w1, b1, w2, b2).with_factors(parsed.choice.ranks, factors)
     check_weights(parsed.problem, weights)
     request = Request(weights, Wanted(backward=False))
     y, saved = step.forward(parsed.engine, request, parsed.batch(x, assignment, probs))
@@ -101,17 +112,20 @@ def _backward(
     b1: list[Tensor],
     w2: list[Tensor],
     b2: list[Tensor],
+    factors: list[Tensor],
 ) -> list[Tensor]:
-    """Return dp, then those `needed` among the gradients of x, w1, b1, w2 and b2, each stacked."""
+    """Return dp, then the `needed` gradients of x, of w1, b1, w2 and b2, and of the factors."""
     parsed, wanted, dy = Plan.parse(plan), _wanted(needed), dy.contiguous()
-    engine, request = parsed.engine, Request(_weights(w1, b1, w2, b2), wanted)
-    # Only fc1's wgrad reads x. Without it, x was not kept, and dy has the same shape.
-    batch = parsed.batch(x if wanted.fc1 else dy, assignment, probs)
+    weights = _weights(w1, b1, w2, b2).with_factors(parsed.choice.ranks, factors)
+    engine, request = parsed.engine, Request(weights, wanted)
+    # If nothing reads x, it was not kept, and dy has the same shape.
+    batch = parsed.batch(x if wanted.reads_x else dy, assignment, probs)
     gradients = _empty_gradients((w1, b1, w2, b2), needed)
     dw1, db1, dw2, db2 = (None if each is None else Destination(each, False) for each in gradients)
     into = Destinations(ProjectionDestinations(dw1, db1), ProjectionDestinations(dw2, db2))
     saved = step.saved_again(engine, batch, h.contiguous())
-    dx, dp, _ = step.backward(engine, request, dy, saved, into)
+    dx, dp, _, dfactors = step.backward(engine, request, dy, saved, into)
+    gradients += [each.contiguous() for each in dfactors if each is not None]
     return [dp, *(each for each in (dx, *gradients) if each is not None)]
 
 
@@ -125,13 +139,22 @@ def _fake_backward(
     probs: Tensor,
     *weights: list[Tensor],
 ) -> list[Tensor]:
-    gradients = [dy.new_empty(dy.shape) if needed[0] else None, *_empty_gradients(weights, needed)]
+    *parameters, factors = weights
+    dx = dy.new_empty(dy.shape) if needed[0] else None
+    gradients = [dx, *_empty_gradients(parameters, needed)]
+    gradients += [each.new_empty(each.shape) for each in compress(factors, _trained(plan, needed))]
     return [probs.new_empty(probs.shape), *(each for each in gradients if each is not None)]
 
 
 def _wanted(needed: list[bool]) -> Wanted:
-    x, w1, b1, w2, b2 = needed
-    return Wanted(True, x, w1 or b1, w2 or b2)
+    x, w1, b1, w2, b2, fc1_factors, fc2_factors = needed
+    return Wanted(True, x, w1 or b1, w2 or b2, fc1_factors, fc2_factors)
+
+
+def _trained(plan: str, needed: list[bool]) -> list[bool]:
+    """For each factor, whether it gets a gradient."""
+    pairs = compress(needed[-2:], Plan.parse(plan).choice.ranks)
+    return [is_needed for is_needed in pairs for _ in Factors._fields]
 
 
 def _weights(w1: list[Tensor], b1: list[Tensor], w2: list[Tensor], b2: list[Tensor]) -> Weights:
@@ -143,18 +166,20 @@ def _empty_gradients(weights: Sequence[list[Tensor]], needed: list[bool]) -> lis
     experts = () if weights[0][0].dim() == 3 else (len(weights[0]),)
     return [
         each[0].new_empty(*experts, *each[0].shape) if is_needed else None
-        for each, is_needed in zip(weights, needed[1:], strict=True)
+        for each, is_needed in zip(weights, needed[1:5], strict=True)
     ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.plan, x, assignment, probs, *weights = inputs
-    ctx.needed = [x.requires_grad, *(any(t.requires_grad for t in each) for each in weights)]
+    (*parameters, factors), (r1, r2) = weights, Plan.parse(ctx.plan).choice.ranks
+    groups = ([x], *parameters, factors[:2] if r1 else [], factors[-2:] if r2 else [])
+    ctx.needed = [any(t.requires_grad for t in each) for each in groups]
     ctx.lengths = [*map(len, weights)]
     _, h = output
     ctx.mark_non_differentiable(h)
     ctx.set_materialize_grads(False)
-    kept = x if _wanted(ctx.needed).fc1 else x.new_empty(0)
+    kept = x if _wanted(ctx.needed).reads_x else x.new_empty(0)
     ctx.save_for_backward(h, kept, assignment, probs, *(t for each in weights for t in each))
 
 
@@ -162,15 +187,18 @@ def _differentiate(backward: CustomOpDef, ctx: Any, dy: Tensor, _: None) -> tupl
     h, x, assignment, probs, *flat = ctx.saved_tensors
     weights = [[flat.pop(0) for _ in range(length)] for length in ctx.lengths]
     wanted, plan = _wanted(ctx.needed), Plan.parse(ctx.plan)
-    report_flops(plan.problem, plan.num_rows(probs), wanted.dx + wanted.fc1, 1 + wanted.fc2)
+    report_flops(
+        plan.problem, plan.num_rows(probs), wanted.dx + wanted.fc1, 1 + wanted.fc2, low_rank=2
+    )
     dp, *given = backward(ctx.plan, ctx.needed, dy, h, x, assignment, probs, *weights)
-    dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed)
+    dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed[:5])
+    dfactors = [given.pop(0) if each else None for each in _trained(ctx.plan, ctx.needed)]
     is_stacked = weights[0][0].dim() == 3
     each = (
         [None] * length if gradient is None else [gradient] if is_stacked else [*gradient.unbind()]
-        for gradient, length in zip(gradients, ctx.lengths, strict=True)
+        for gradient, length in zip(gradients, ctx.lengths[:4], strict=True)
     )
-    return None, dx, None, dp, *each
+    return None, dx, None, dp, *each, dfactors
 
 
 def _register(name: str, *tags: torch.Tag) -> tuple[CustomOpDef, CustomOpDef]:

@@ -24,6 +24,7 @@ def plan_for(
         choice.sizes,
         activation,
         choice.needs,
+        choice.ranks,
         (choice.backend, choice.fp8, choice.interleave),
     )
     return _plan(
@@ -43,7 +44,9 @@ def _fixed(value: object) -> object:
 @torch.compiler.assume_constant_result
 def _plan(*arguments: Any) -> tuple[str, bool, bool]:
     """The compiler can pass only plain values to a function that it does not trace."""
-    sizes, activation, needs, (backend, *others), *placement = arguments
-    choice = EngineChoice(backend, sizes, Activation(*activation), Needs(*needs), *others)
+    sizes, activation, needs, ranks, (backend, fp8, interleave), *placement = arguments
+    choice = EngineChoice(
+        backend, sizes, Activation(*activation), Needs(*needs), fp8, interleave, ranks
+    )
     plan = Plan(choice, *placement)
     return plan.text(), plan.engine.traceable, plan.engine.counts_on_device

@@ -15,7 +15,7 @@ from moe_plugin.functional.inputs import checked_batch
 
 
 def are_temporary(weights: Weights) -> bool:
-    """Whether some may have been computed for this call, as LoRA's are."""
+    """Whether some may have been computed for this call, as a parametrization's are."""
     w2 = whole_tensors(weights.fc2.weight)[0]
     return not (isinstance(weights.first, nn.Parameter) and isinstance(w2, nn.Parameter))
 
@@ -63,10 +63,11 @@ def through_op(
         problem = ops.Plan.parse(plan).problem
         if first.is_meta:  # Only the fake kernel will run, and it checks nothing.
             checked_batch(problem, batch)
-        report_flops(problem, batch.num_rows, fc1=1, fc2=1)
+        report_flops(problem, batch.num_rows, fc1=1, fc2=1, low_rank=1)
     elif first.is_cuda and not (counts_on_device and assignment.is_cuda):
         op = ops.uncapturable_experts
-    lists = [[*whole_tensors(tensors)] for tensors in (*weights.fc1, *weights.fc2)]
+    parameters = (*weights.fc1.parameters(), *weights.fc2.parameters(), weights.flat_factors())
+    lists = [[*whole_tensors(tensors)] for tensors in parameters]
     y, _ = op(plan, x.to(_autocast(x.dtype, x.device)), assignment, probs, *lists)
     return y
 

@@ -61,6 +61,7 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
     twin = copy.copy(layer)
     twin._needs, twin._weight_cache = layer._needs._replace(graphed=True), layer._weight_cache
     weights = twin._weights()
+    _refuse_factors(weights)
     engine = twin._choice().engine_for(weights.first)
     require_capturable(engine)
     check_weights(engine.problem, weights)
@@ -73,6 +74,14 @@ def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
     sample = x.new_empty(probs.numel(), x.shape[1]), probs.view(-1), counts
     twin._graphs = _Graphs(engine, weights, sample, layer._weight_cache, layer.need_backward_dw())
     return twin
+
+
+def _refuse_factors(weights: Weights) -> None:
+    if any(weights.ranks):
+        raise SettingError(
+            "make_graphed cannot replay a layer that has LoRA adapters; merge them first, or use "
+            "torch.compile with mode='reduce-overhead'."
+        )
 
 
 def _capture(function: Callable[[], T], device: torch.device) -> tuple[Callable[[], None], T]:
@@ -181,7 +190,7 @@ class _Graphs:
             return eager.backward(request, dy, self._outline.filled(saved), None if delay else into)
 
         def backward(*inputs: Tensor) -> list[Tensor]:
-            dx, dp, wgrad = dgrads(*inputs)
+            dx, dp, wgrad, _ = dgrads(*inputs)
             assert dx is not None
             return [dx, dp, *(wgrad.operands() if wgrad else ())]
 
@@ -194,6 +203,7 @@ class _Graphs:
     def forward(
         self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
     ) -> tuple[Tensor, Saved]:
+        _refuse_factors(request.weights)
         rows = sorted_copy(self.mover, x)
         if len(rows) > self._capacity:
             raise ValueError(

@@ -72,7 +72,7 @@ class GroupedLinear(nn.Module):
     def reset_parameters(self) -> None:
         """Initialise each expert as `nn.Linear` does, with the same values in either layout."""
         bound = 1 / math.sqrt(self.in_features)
-        for tensors in self.projection():
+        for tensors in self.projection().parameters():
             for tensor in () if tensors is None else tensors:
                 tensor.uniform_(-bound, bound)
 

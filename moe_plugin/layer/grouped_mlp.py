@@ -145,10 +145,10 @@ class GroupedMLP(nn.Module):
             return self._eagerly(batch, weights)
         if self._fp8:
             self._weight_cache.end()  # Nothing watches the gradients that the op returns.
-        obstacle = self._policy(weights).obstacle_to_tracing(weights)
+        obstacle = self._policy(self._owners_policy(weights)).obstacle_to_tracing(weights)
         if self._graphs is not None:
             obstacle = "it replays CUDA graphs"
-        return through_op(self._choice(), batch, weights, obstacle, self._eagerly)
+        return through_op(self._choice(weights.ranks), batch, weights, obstacle, self._eagerly)
 
     def routed(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         """Run each token on its experts, and return the weighted sums, `[tokens, hidden_size]`.
@@ -175,9 +175,8 @@ class GroupedMLP(nn.Module):
         """
         if self._queue is not None and self.need_backward_dw():
             announcements = self._queue.run_oldest()
-            if (
-                announcements and not self._queue
-            ):  # Megatron reduces when it hears, so it hears last.
+            # Megatron reduces a gradient as soon as it is announced, so none may still wait.
+            if announcements and not self._queue:
                 visit(announcements)
 
     def discard_wgrads(self) -> None:
@@ -241,22 +240,22 @@ class GroupedMLP(nn.Module):
         return super()._apply(*args, **kwargs)
 
     def _eagerly(self, batch: Batch, weights: Weights) -> Tensor:
-        engine = self._choice().engine_for(weights.first)
+        engine = self._choice(weights.ranks).engine_for(weights.first)
         if engine is not self._engine:
             self._engine = engine
-        policy, cache = self._policy(weights), None
+        owner, cache = self._owners_policy(weights), None
+        policy = self._policy(owner)
         if self._fp8 and not are_temporary(weights):
             cache = self._weight_cache
-            policy = WatchingPolicy(policy, self._owners_policy(weights), cache)
+            policy = WatchingPolicy(policy, owner, cache)
         return experts(self._graphs or engine, batch, weights, policy, cache)
 
-    def _choice(self) -> EngineChoice:
+    def _choice(self, ranks: tuple[int, int] = (0, 0)) -> EngineChoice:
         sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        options = self._activation, self._needs, self._fp8, self._interleave
+        options = self._activation, self._needs, self._fp8, self._interleave, ranks
         return EngineChoice(self._requested_backend, sizes, *options)
 
-    def _policy(self, weights: Weights) -> GradientPolicy:
-        owner = self._owners_policy(weights)
+    def _policy(self, owner: MainGradPolicy) -> GradientPolicy:
         return owner if self._queue is None else DelayingPolicy(owner, self._queue)
 
     def _held_weights(self) -> Weights:

@@ -1,12 +1,13 @@
 """`routed_experts`: the layer as a function, for weights that someone else's module owns."""
 
 import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from moe_plugin.backends import BACKEND_CHOICES, Needs
 from moe_plugin.backends.activation import Activation, Softcaps
-from moe_plugin.backends.interface import Projection, Weights
+from moe_plugin.backends.interface import Factors, Projection, Weights
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.errors import require_choice
 from moe_plugin.functional import experts
@@ -29,6 +30,7 @@ def routed_experts(
     linear_offset: float = 0.0,
     softcaps: Softcaps | None = None,
     backend: str = "auto",
+    lora: tuple[tuple[Tensor, Tensor] | None, tuple[Tensor, Tensor] | None] | None = None,
 ) -> Tensor:
     """`GroupedMLP.routed`, over these parameters. The options are `GroupedMLP`'s.
 
@@ -40,6 +42,9 @@ def routed_experts(
         w2: `[E, H, F]`.
         b1: `[E, 2F]` or `[E, F]`. Give both biases, or neither.
         b2: `[E, H]`.
+        lora: Low-rank factors `(A, B)` for `w1` and for `w2`, or None for either. The result is
+            that of the weight `W + B @ A`, so multiply one factor by LoRA's scale. A is
+            `[E, rank, in]` and B is `[E, out, rank]`; leave out E if the experts share a factor.
     """
     require_choice("backend", backend, BACKEND_CHOICES)
     if w1.dim() != 3 or w2.dim() != 3:
@@ -50,13 +55,36 @@ def routed_experts(
     if (b1 is None) != (b2 is None):
         raise ValueError("One of b1 and b2 is None; pass zeros for it, or neither.")
     function = Activation.named(activation, clamp, linear_offset, softcaps)
-    choice = EngineChoice(backend, (*w2.shape,), function, Needs(bias=b1 is not None))
     batch = Batch(tokens, weights, Routing(indices))
-    parameters = Weights(Projection(w1, b1), Projection(w2, b2))
+    factors1, factors2 = (None, None) if lora is None else _as_factors(lora)
+    parameters = Weights(Projection(w1, b1, factors1), Projection(w2, b2, factors2))
+    needs = Needs(bias=b1 is not None)
+    choice = EngineChoice(backend, (*w2.shape,), function, needs, ranks=parameters.ranks)
     if not prefers_op(parameters):
         return _eagerly(choice, batch, parameters)
     obstacle = MAIN_GRAD.obstacle_to_tracing(parameters)
     return through_op(choice, batch, parameters, obstacle, functools.partial(_eagerly, choice))
+
+
+def _as_factors(lora: Sequence[Sequence[Tensor] | None]) -> list[Factors | None]:
+    """Their shapes are checked against the weights' later."""
+
+    def is_pair(value: object) -> bool:
+        return isinstance(value, tuple | list) and len(value) == 2
+
+    if not is_pair(lora) or not all(each is None or is_pair(each) for each in lora):
+        raise TypeError(
+            "lora is not two pairs; pass ((A1, B1), (A2, B2)), with None in place of a pair for a "
+            "projection that has no factors."
+        )
+    for factor in (*(lora[0] or ()), *(lora[1] or ())):
+        if not isinstance(factor, Tensor) or factor.dim() < 2 or 0 in factor.shape:
+            found = tuple(factor.shape) if isinstance(factor, Tensor) else type(factor).__name__
+            raise ValueError(
+                f"lora has a factor of {found}; pass A as [experts, rank, in] and B as "
+                "[experts, out, rank], with a rank of at least 1."
+            )
+    return [None if each is None else Factors(*each) for each in lora]
 
 
 def _eagerly(choice: EngineChoice, batch: Batch, parameters: Weights) -> Tensor:

@@ -25,7 +25,7 @@ class LeadersPolicy(MainGradPolicy):
 
     def __init__(self, weights: Weights, ddp: DistributedDataParallel) -> None:
         self._parameters = weights.flat()
-        groups = [whole_tensors(tensors) for projection in weights for tensors in projection]
+        groups = [whole_tensors(tensors) for each in weights for tensors in each.parameters()]
         self._leaders = Weights(*map(_first_experts, weights))
         self._followers = {id(group[0]): _Followers(group, ddp) for group in groups if group}
         self._holds = all(followers.share_a_form() for followers in self._followers.values())
@@ -68,7 +68,7 @@ class LeadersPolicy(MainGradPolicy):
 
 
 def _first_experts(projection: Projection) -> Projection:
-    weight, bias = projection
+    weight, bias = projection.parameters()
     return Projection(weight[0], None if bias is None else bias[0])
 
 

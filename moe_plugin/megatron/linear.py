@@ -71,7 +71,7 @@ class ExpertLinear(GroupedLinear):
 
     def shards(self) -> Iterator[tuple[str, Shard]]:
         experts = self.global_experts
-        for kind, tensors in zip(("weight", "bias"), self.projection(), strict=True):
+        for kind, tensors in zip(("weight", "bias"), self.projection().parameters(), strict=True):
             for index, parameter in enumerate(whole_tensors(tensors)):
                 shard = Shard(
                     parameter,

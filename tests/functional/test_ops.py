@@ -56,12 +56,17 @@ def test_opcheck(layout, routed):
     inputs = make_routes(layer, [[0, 3], [1, 1]]) if routed else make_batch(layer, [3, 0, 2, 1])
     x, choices, probs, dy = vars(inputs).values()
     plan = ops.Plan(layer._choice(), x.device, x.dtype, routed).text()
-    lists = [[*whole_tensors(each)] for projection in weights_of(layer) for each in projection]
+    lists = [
+        [*whole_tensors(each)]
+        for projection in weights_of(layer)
+        for each in projection.parameters()
+    ]
+    lists.append([])  # no factors
     torch.library.opcheck(ops.experts, (plan, x, choices, probs, *lists))
     with torch.no_grad():
         _, h = ops.experts(plan, x, choices, probs, *lists)
     inputs = x.detach(), choices, probs.detach(), *([t.detach() for t in each] for each in lists)
-    needed = [True, True, routed, False, False]
+    needed = [True, True, routed, *[False] * 4]
     torch.library.opcheck(ops.experts_backward, (plan, needed, dy, h, *inputs))
 
 

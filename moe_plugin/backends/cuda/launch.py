@@ -15,7 +15,7 @@ from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
-from moe_plugin.backends.interface import Destination, Problem, Projection
+from moe_plugin.backends.interface import Destination, LowRankTerm, Problem, Projection
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
 
@@ -76,7 +76,12 @@ class CudaKernels(Unquantised, Sorter):
         return self._move("combine", rows, row_map.slots, len(row_map.slots))
 
     def fc1_forward(
-        self, groups: PlannedGroups, x: Tensor | Gathered, probs: Tensor, fc1: Projection
+        self,
+        groups: PlannedGroups,
+        x: Tensor | Gathered,
+        probs: Tensor,
+        fc1: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, width = x.shape[0], self.problem.ffn_hidden_size
         like, _ = tokens_and_source(x)
@@ -89,11 +94,18 @@ class CudaKernels(Unquantised, Sorter):
         return h, a
 
     def fc2_forward(
-        self, groups: PlannedGroups, a: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: PlannedGroups,
+        a: Tensor,
+        probs: Tensor,
+        fc2: Projection,
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         return self._linear("fc2_forward", groups, a, probs, fc2)
 
-    def fc1_dgrad(self, groups: PlannedGroups, dh: Tensor, fc1: Projection) -> Tensor:
+    def fc1_dgrad(
+        self, groups: PlannedGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
+    ) -> Tensor:
         return self._linear("fc1_dgrad", groups, dh, None, Projection(fc1.weight, None))
 
     def fc2_dgrad(
@@ -103,6 +115,7 @@ class CudaKernels(Unquantised, Sorter):
         h: Tensor,
         probs: Tensor,
         fc2: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, width, tile = dy.shape[0], self.problem.ffn_hidden_size, self.tiles.fc2_dgrad
         dh, a, dp = torch.empty_like(h), h.new_empty(rows, width), torch.empty_like(probs)

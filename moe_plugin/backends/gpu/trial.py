@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin.backends import step
-from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request
+from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
 from moe_plugin.backends.fp8 import BLOCK
 from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
@@ -149,7 +149,12 @@ def _step(
         return [Projection(each(*shape), each(shape[0]) if bias else None) for shape in shapes]
 
     weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
-    into = Destinations(*map(added_to, grads))
+    into, factors = Destinations(*map(added_to, grads)), []
+    for (out, in_), rank in zip(problem.weight_shapes(), problem.ranks, strict=True):
+        if rank:  # At any rank, the update is about as large as the weight.
+            factors.append(random(len(counts), rank, in_, scale=2**-5))
+            factors.append(random(len(counts), out, rank, scale=2 ** -(rank.bit_length() // 2 + 1)))
+    weights = weights.with_factors(problem.ranks, factors)
     padding = max(_PADDING, math.gcd(*counts))  # aligned counts come in aligned buffers
     shape: tuple[int, ...] = (sum(counts) + padding,)
     choices = torch.tensor(counts, device="cpu")
@@ -162,21 +167,27 @@ def _step(
     x, dy = (random(shape[0], problem.hidden_size) for _ in range(2))
     probs = random(math.prod(shape), dtype=torch.float32).sigmoid().view(shape)
 
-    request, choices = Request(weights), choices.to(problem.device)
+    request, choices = (
+        Request(weights, Wanted(fc1_factors=True, fc2_factors=True)),
+        choices.to(problem.device),
+    )
     y, saved = step.forward(
         engine, request, Batch(x, probs, Routing(choices) if routed else choices)
     )
-    dx, dp, wgrad = step.backward(engine, request, dy, saved, None if delay else into)
+    dx, dp, wgrad, dfactors = step.backward(engine, request, dy, saved, None if delay else into)
     if wgrad is not None:
         wgrad.run(into)
     names = ("y", "dp", "dx", "dW2", "db2", "dW1", "db1")
-    results = zip(names, (y, dp.view(-1), dx, *grads[1], *grads[0]), strict=True)
+    values = (y, dp.view(-1), dx, *grads[1].parameters(), *grads[0].parameters())
+    results = [*zip(names, values, strict=True)]
+    factor_names = [f"d{kind}{i}" for i in (1, 2) if problem.ranks[i - 1] for kind in "AB"]
+    results += zip(factor_names, dfactors, strict=True)
     return {name: value.cpu().float() for name, value in results if isinstance(value, Tensor)}
 
 
 def added_to(grads: Projection) -> ProjectionDestinations:
     return ProjectionDestinations(
-        *(None if each is None else Destination(each, True) for each in grads)
+        *(None if each is None else Destination(each, True) for each in grads.parameters())
     )
 
 

@@ -80,7 +80,7 @@ class TEEngine:
             Projection(
                 in_dtype(weight, rows.dtype), None if bias is None else in_dtype(bias, rows.dtype)
             )
-            for weight, bias in request.weights
+            for weight, bias, _ in request.weights
         ]
         # The fused operation computes both wgrads, or neither.
         trained = (wanted.fc1 or wanted.fc2,) * 2 if self.fused else (wanted.fc1, wanted.fc2)

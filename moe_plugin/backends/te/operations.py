@@ -49,7 +49,9 @@ class Linear:
 
     def follow(self, projection: Projection) -> None:
         """To wherever the parameters lie now."""
-        for borrowed, tensors in zip((self.weights, self.biases), projection, strict=True):
+        for borrowed, tensors in zip(
+            (self.weights, self.biases), projection.parameters(), strict=True
+        ):
             for parameter, tensor in zip(borrowed, _each_usable(tensors), strict=True):
                 parameter.data = tensor
 

@@ -13,6 +13,7 @@ from moe_plugin.backends.fp8 import QuantisedTensor
 from moe_plugin.backends.interface import (
     Destination,
     ExpertTensors,
+    LowRankTerm,
     Problem,
     Projection,
     WeightUse,
@@ -74,7 +75,12 @@ class TorchFp8Kernels(TorchMover):
         return quantised(blocks, torch.float8_e4m3fn, square=True)
 
     def fc1_forward(
-        self, groups: HostGroups, x: GroupedTensor, probs: Tensor, fc1: Projection[QuantisedTensor]
+        self,
+        groups: HostGroups,
+        x: GroupedTensor,
+        probs: Tensor,
+        fc1: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, GroupedTensor]:
         rows = _rows(groups, x, self.problem.hidden_size)
         h = self.plain.preactivation(groups, rows, self._dequantised(fc1, is_fc1=True))
@@ -83,7 +89,12 @@ class TorchFp8Kernels(TorchMover):
         return h, self.prepare_rows(groups, a, gradient=False, wgrad=False)
 
     def fc2_forward(
-        self, groups: HostGroups, a: GroupedTensor, probs: Tensor, fc2: Projection[QuantisedTensor]
+        self,
+        groups: HostGroups,
+        a: GroupedTensor,
+        probs: Tensor,
+        fc2: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         rows = _rows(groups, a, self.problem.ffn_hidden_size)
         return self.plain.fc2_forward(groups, rows, probs, self._dequantised(fc2, is_fc1=False))
@@ -95,6 +106,7 @@ class TorchFp8Kernels(TorchMover):
         h: Tensor,
         probs: Tensor,
         fc2: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         rows, unbiased = _rows(groups, dy, self.problem.hidden_size), fc2._replace(bias=None)
         dh, a, dp = self.plain.fc2_dgrad(
@@ -110,7 +122,11 @@ class TorchFp8Kernels(TorchMover):
         )
 
     def fc1_dgrad(
-        self, groups: HostGroups, dh: GroupedTensor, fc1: Projection[QuantisedTensor]
+        self,
+        groups: HostGroups,
+        dh: GroupedTensor,
+        fc1: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         rows = _rows(groups, dh, self.halves * self.problem.ffn_hidden_size)
         return self.plain.fc1_dgrad(groups, rows, self._dequantised(fc1, is_fc1=True))

@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_plugin.backends.engine import check_counts
-from moe_plugin.backends.interface import Destination, ExpertTensors, Problem, Projection
+from moe_plugin.backends.interface import (
+    Destination,
+    ExpertTensors,
+    LowRankTerm,
+    Problem,
+    Projection,
+)
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.torch import onednn
 from moe_plugin.backends.torch.activations import activate, activate_with_grad
@@ -33,13 +39,14 @@ class HostGroups:
         return sum(self.sizes)
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Each expert's rows, as views. Surplus rows are left out."""
+        """Each expert's rows, as views. Padding rows are left out."""
         return rows[: self.num_live].split(self.sizes)
 
 
 class TorchKernels(Unquantised, TorchMover):
     counts_on_device = False
     tiles = None
+    rank_multiple = 1
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -56,14 +63,21 @@ class TorchKernels(Unquantised, TorchMover):
         return HostGroups(counts, sizes, num_rows)
 
     def fc1_forward(
-        self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Projection
+        self,
+        groups: HostGroups,
+        x: Tensor,
+        probs: Tensor,
+        fc1: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor]:
-        h = self.preactivation(groups, x, fc1)
+        h = self.preactivation(groups, x, fc1, term)
         return h.to(self.dtype), self.weighted_activation(h, probs)
 
-    def preactivation(self, groups: HostGroups, x: Tensor, fc1: Projection) -> Tensor:
+    def preactivation(
+        self, groups: HostGroups, x: Tensor, fc1: Projection, term: LowRankTerm | None = None
+    ) -> Tensor:
         """h, not yet rounded."""
-        h = self._grouped_matmul(groups, x, fc1.weight, transpose=True)
+        h = self._grouped_matmul(groups, x, fc1.weight, transpose=True, term=term)
         if fc1.bias is not None:
             for h_e, bias in zip(groups.split(h), fc1.bias, strict=True):
                 h_e.add_(bias)
@@ -75,8 +89,15 @@ class TorchKernels(Unquantised, TorchMover):
             torch.mul(activate(h_i, self.activation), p_i, out=a_i)
         return a
 
-    def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Projection) -> Tensor:
-        y = self._grouped_matmul(groups, a, fc2.weight, transpose=True)
+    def fc2_forward(
+        self,
+        groups: HostGroups,
+        a: Tensor,
+        probs: Tensor,
+        fc2: Projection,
+        term: LowRankTerm | None = None,
+    ) -> Tensor:
+        y = self._grouped_matmul(groups, a, fc2.weight, transpose=True, term=term)
         if fc2.bias is not None:
             p = groups.split(self._column(probs))
             for y_e, p_e, bias in zip(groups.split(y), p, fc2.bias, strict=True):
@@ -84,9 +105,15 @@ class TorchKernels(Unquantised, TorchMover):
         return y.to(self.dtype)
 
     def fc2_dgrad(
-        self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: HostGroups,
+        dy: Tensor,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        g = self._grouped_matmul(groups, dy, fc2.weight, transpose=False)
+        g = self._grouped_matmul(groups, dy, fc2.weight, transpose=False, term=term)
         dh, dp = on_huge_pages(torch.empty_like(h)), g.new_empty(len(g))
         a = g if g.dtype == self.dtype else h.new_empty(g.shape)  # each block of g is used up first
         for g_i, h_i, p_i, dh_i, a_i, dp_i in _blocks(g, h, self._column(probs), dh, a, dp):
@@ -102,8 +129,12 @@ class TorchKernels(Unquantised, TorchMover):
         for dp_e, dy_e, bias in zip(groups.split(dp), groups.split(dy), b2, strict=True):
             dp_e.addmv_(dy_e.to(self.sum_dtype), bias.to(self.sum_dtype))
 
-    def fc1_dgrad(self, groups: HostGroups, dh: Tensor, fc1: Projection) -> Tensor:
-        return self._grouped_matmul(groups, dh, fc1.weight, transpose=False).to(self.dtype)
+    def fc1_dgrad(
+        self, groups: HostGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
+    ) -> Tensor:
+        return self._grouped_matmul(groups, dh, fc1.weight, transpose=False, term=term).to(
+            self.dtype
+        )
 
     def wgrad(
         self,
@@ -130,13 +161,27 @@ class TorchKernels(Unquantised, TorchMover):
             for out, grad, scale_e in zip(bias.tensors, grads, scales, strict=True):
                 self._matmul(scale_e.T, grad.to(self.sum_dtype), out[None], bias.accumulate)
 
+    def narrow(self, groups: HostGroups, rows: Tensor, factor: Tensor) -> Tensor:
+        return self._grouped_matmul(groups, rows, factor, transpose=True).to(self.dtype)
+
+    def narrow_wgrad(self, groups: HostGroups, narrow: Tensor, wide: Tensor) -> Tensor:
+        shape = len(groups.sizes), narrow.shape[1], wide.shape[1]
+        sums = wide.new_empty(shape, dtype=self.sum_dtype)
+        self.wgrad(groups, narrow, wide, None, Destination(sums, accumulate=False), None)
+        return sums
+
     def _column(self, values: Tensor) -> Tensor:
         return values.to(self.sum_dtype)[:, None]
 
     def _grouped_matmul(
-        self, groups: HostGroups, rows: Tensor, weights: ExpertTensors, transpose: bool
+        self,
+        groups: HostGroups,
+        rows: Tensor,
+        weights: ExpertTensors,
+        transpose: bool,
+        term: LowRankTerm | None = None,
     ) -> Tensor:
-        """Each expert's rows times its weight, not yet rounded, with zeros in surplus rows."""
+        """Each expert's rows times its weight, not yet rounded, with zeros in padding rows."""
         width = weights[0].shape[0 if transpose else 1]
         out = on_huge_pages(rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype))
         out[groups.num_live :] = 0
@@ -150,6 +195,12 @@ class TorchKernels(Unquantised, TorchMover):
                 onednn.linear(rows_e, weight, out_e)
             else:
                 self._matmul(rows_e, weight.T, out_e, accumulate=False)
+        if term is not None:
+            factors = term.factor.mT if transpose else term.factor
+            for rows_e, factor, out_e in zip(
+                groups.split(term.rows), factors, groups.split(out), strict=True
+            ):
+                self._matmul(rows_e, factor, out_e, accumulate=True)
         return out
 
     def _matmul(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:

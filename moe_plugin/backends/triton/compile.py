@@ -86,7 +86,9 @@ def compile_step(
     if top_k:
         probs = empty(rows // top_k, experts, dtype=torch.float32)
         batch = Batch(x[: len(probs)], probs, Routing(probs.bool(), top_k=top_k))
-    into = Destinations(*(ProjectionDestinations(*map(main_grad, each)) for each in weights))
+    into = Destinations(
+        *(ProjectionDestinations(*map(main_grad, each.parameters())) for each in weights)
+    )
     step.backward(engine, request, *step.forward(engine, request, batch), into)
     return [_report(name, arch, kernel) for name, kernel in compiled]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, Projection
+from moe_plugin.backends.interface import Destination, LowRankTerm, Projection
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.rows import Gathered
 from moe_plugin.backends.triton.bindings import PlainBindings
@@ -17,7 +17,12 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
     bind = PlainBindings
 
     def fc1_forward(
-        self, groups: DeviceGroups, x: Tensor | Gathered, probs: Tensor, fc1: Projection
+        self,
+        groups: DeviceGroups,
+        x: Tensor | Gathered,
+        probs: Tensor,
+        fc1: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor]:
         gemm, width, halves = self.bound.fc1_forward, self.bound.width, self.bound.halves
         x, source = located(x)
@@ -32,15 +37,28 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         return h, a
 
     def fc2_forward(
-        self, groups: DeviceGroups, a: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: DeviceGroups,
+        a: Tensor,
+        probs: Tensor,
+        fc2: Projection,
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         return self._linear(self.bound.fc2_forward, groups, a, aligned(probs), fc2, bias_slots(fc2))
 
-    def fc1_dgrad(self, groups: DeviceGroups, dh: Tensor, fc1: Projection) -> Tensor:
+    def fc1_dgrad(
+        self, groups: DeviceGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
+    ) -> Tensor:
         return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1, None)
 
     def fc2_dgrad(
-        self, groups: DeviceGroups, dy: Tensor | Gathered, h: Tensor, probs: Tensor, fc2: Projection
+        self,
+        groups: DeviceGroups,
+        dy: Tensor | Gathered,
+        h: Tensor,
+        probs: Tensor,
+        fc2: Projection,
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         gemm, width, num_rows = self.bound.fc2_dgrad, self.bound.width, groups.num_rows
         dh, a = h.new_empty(num_rows, self.bound.halves * width), h.new_empty(num_rows, width)

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK, QuantisedTensor, blocks_in
 from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
-from moe_plugin.backends.interface import Destination, ExpertTensors, Projection, WeightUse
+from moe_plugin.backends.interface import (
+    Destination,
+    ExpertTensors,
+    LowRankTerm,
+    Projection,
+    WeightUse,
+)
 from moe_plugin.backends.preparation import for_kernels
 from moe_plugin.backends.rows import Gathered, GroupedTensor
 from moe_plugin.backends.triton import descriptors
@@ -59,6 +65,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         x: GroupedTensor,
         probs: Tensor,
         fc1: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> tuple[Tensor, GroupedTensor]:
         width, halves = self.bound.width, self.bound.halves
         h = probs.new_empty(groups.num_rows, halves * width, dtype=self.problem.dtype)
@@ -79,11 +86,16 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         a: GroupedTensor,
         probs: Tensor,
         fc2: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         return self._linear(groups, a, aligned(probs), fc2, forward=True)
 
     def fc1_dgrad(
-        self, groups: DeviceGroups, dh: GroupedTensor, fc1: Projection[QuantisedTensor]
+        self,
+        groups: DeviceGroups,
+        dh: GroupedTensor,
+        fc1: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> Tensor:
         return self._linear(groups, dh, None, Projection(fc1.weight, None), forward=False)
 
@@ -94,6 +106,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         h: Tensor,
         probs: Tensor,
         fc2: Projection[QuantisedTensor],
+        term: LowRankTerm | None = None,
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         width, halves, tile = self.bound.width, self.bound.halves, self.tiles.fc2_dgrad
         dh = _grouped(
