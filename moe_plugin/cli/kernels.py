@@ -1,101 +1,46 @@
-"""Compile a training step's kernels, with no GPU, and report their resources."""
+"""Compile the cuda backend's kernels into the cache before a job starts. This needs no GPU."""
 
 import argparse
-import importlib.util
-import json
+import functools
 import os
-from dataclasses import asdict
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from moe_plugin.backends import UnavailableError
+from moe_plugin.backends.cuda.kernel import kernels_of_any_model
 from moe_plugin.backends.cuda.support import require_nvrtc
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
-from moe_plugin.backends.fp8 import BLOCKWISE, Recipe
 from moe_plugin.backends.gpu import cache
-from moe_plugin.backends.gpu.report import KernelReport
-from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.triton.tiles import ARCHITECTURES, FP8_CHIPS, architecture_name
-from moe_plugin.bench.shapes import SHAPES
-from moe_plugin.errors import SettingError, require_choice
-
-_ROW = "{:<8} {:<18} {:>9} {:>11} {:>15}  {}"
+from moe_plugin.backends.triton.tiles import architecture_name
+from moe_plugin.errors import SettingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=["cuda", "triton"], default="triton")
+    parser.add_argument("--backend", choices=["cuda"], required=True)
     parser.add_argument(
         "--arch",
         nargs="+",
         type=architecture_name,
-        choices=ARCHITECTURES,
-        help="default: those of sm_80, sm_90, sm_100 and gfx942 that have the kernels",
+        choices=SHARED_LIMITS,
+        default=["sm_80", "sm_90"],
     )
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--shape", choices=SHAPES, default="fine-grained")
-    which.add_argument(
-        "--all", action="store_true", help="for cuda: fill the cache for every model of this dtype"
-    )
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--fp8", choices=BLOCKWISE, help="for triton: the kernels of this recipe")
-    parser.add_argument("--routed", action="store_true", help="the kernels of a routed step")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--all", action="store_true", required=True, help="for every model")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
 
 
 def run(options: argparse.Namespace) -> int:
-    problem = SHAPES[options.shape].problem(getattr(torch, options.dtype), torch.device("meta"))
-    problem = problem._replace(fp8=Recipe.named(options.fp8))
-    reports = (_compile_cuda if options.backend == "cuda" else _compile_triton)(options, problem)
-    if options.json:
-        print(json.dumps([asdict(report) for report in reports], indent=2))
-    else:
-        print(_ROW.format("arch", "kernel", "registers", "spill bytes", "shared bytes", "notable"))
-        for report in reports:
-            shared = f"{report.shared_bytes}/{report.shared_limit}"
-            notable = " ".join([*report.instructions, *report.warnings])
-            figures = (report.registers, report.spill_bytes, shared)
-            print(_ROW.format(report.arch, report.name, *figures, notable))
-    return int(any(report.shared_bytes > report.shared_limit for report in reports))
-
-
-def _compile_cuda(options: argparse.Namespace, problem: Problem) -> list[KernelReport]:
-    if problem.fp8:
-        raise SettingError("--fp8 needs --backend triton: cuda has no FP8 kernels.")
-    architectures = options.arch or ["sm_80", "sm_90"]
-    for arch in architectures:
-        require_choice("--backend cuda --arch", arch, SHARED_LIMITS)
-    require_choice("--backend cuda --dtype", options.dtype, ("bfloat16", "float16"))
     try:
         require_nvrtc()
     except UnavailableError as reason:
         raise SettingError(f"--backend cuda {reason}") from reason
-    if options.all and not cache.write("writable", b""):
+    if not cache.write("writable", b""):
         raise SettingError(f"--all cannot fill {cache.folder()}; set MOE_PLUGIN_CACHE elsewhere.")
-    from moe_plugin.backends.cuda.report import compile_all, compile_step
+    from moe_plugin.backends.cuda.compiler import compiled
 
-    if options.all:
-        return [report for arch in architectures for report in compile_all(problem.dtype, arch)]
-    return [
-        report for arch in architectures for report in compile_step(problem, arch, options.routed)
-    ]
-
-
-def _compile_triton(options: argparse.Namespace, problem: Problem) -> list[KernelReport]:
-    if options.all:
-        raise SettingError("--all needs --backend cuda: Triton compiles for one --shape at a time.")
-    if importlib.util.find_spec("triton") is None:
-        raise SettingError("--backend triton needs Triton; pip install triton.")
-    usual = ["sm_90", "sm_100"] if problem.fp8 else ["sm_80", "sm_90", "sm_100", "gfx942"]
-    shape, architectures = SHAPES[options.shape], options.arch or usual
-    for arch in architectures if problem.fp8 else ():
-        require_choice("--fp8 --arch", arch, FP8_CHIPS)
-    # Either would have Triton do something other than compile for --arch.
-    os.environ.pop("TRITON_INTERPRET", None)
-    os.environ.pop("TRITON_OVERRIDE_ARCH", None)
-    from moe_plugin.backends.triton.compile import compile_step
-
-    return [
-        r
-        for arch in architectures
-        for r in compile_step(problem, arch, shape.bias, shape.rows, 8 if options.routed else None)
-    ]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        for arch in options.arch:
+            kernels = kernels_of_any_model(arch, getattr(torch, options.dtype))
+            list(pool.map(functools.partial(compiled, arch=arch), kernels))
+            print(f"{cache.folder()} has the {len(kernels)} kernels for {arch}.")
+    return 0

@@ -1,13 +1,14 @@
 """Names each kernel in C++. A kernel is specialised on types and tile, never on any size."""
 
 import functools
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.cuda.tiles import Tile, Tiles
+from moe_plugin.backends.activation import ACTIVATIONS, Activation
+from moe_plugin.backends.cuda.tiles import Tile, Tiles, built_in_tiles
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -116,6 +117,21 @@ def kernels_of_a_step(
         else:
             kernels.append(token_gemm(name, tile, dtype, scale, activation, gathers))
     return kernels
+
+
+def kernels_of_any_model(arch: str, dtype: torch.dtype) -> list[Kernel]:
+    """Every activation and both gathers, with probabilities and gradients in fp32 or `dtype`."""
+    activations = [Activation.named(name) for name in ACTIVATIONS]
+    clamped = [each.name for each in activations if each.gated and not each.gate_softcap]
+    activations += [Activation.named(name, clamp=1.0) for name in clamped]
+    activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
+    either = (torch.float32, dtype)
+    steps = [
+        (built_in_tiles(arch, activation), activation, dtype, probs, grad, True, fused)
+        for activation in activations
+        for probs, grad, fused in itertools.product(either, either, (False, True))
+    ]
+    return [*dict.fromkeys(kernel for step in steps for kernel in kernels_of_a_step(*step))]
 
 
 def _gemm(name: str, tile: Tile, op: str, arguments: str, gathers: bool) -> Kernel:

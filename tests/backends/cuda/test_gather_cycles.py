@@ -16,9 +16,9 @@ import torch
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda import compiler
 from moe_plugin.backends.cuda.kernel import kernels_of_a_step
-from moe_plugin.backends.cuda.report import disassembled
 from moe_plugin.backends.cuda.tiles import BOX, TILE_M, built_in_tiles
-from moe_plugin.backends.gpu.report import read_ptxas_log
+from scripts.kernel_report.cuda_kernels import disassembled
+from scripts.kernel_report.report import read_ptxas_log
 from tests.support import exhaustive
 from tests.support.training import ROOT
 

@@ -103,7 +103,7 @@ def test_the_compiled_cuda_kernel_has_the_assertions():
 
 COMPILE_WITH_TRITON = """
 import sys, torch
-from moe_plugin.backends.triton.compile import compiling_kernels
+from scripts.kernel_report.triton_kernels import compiling_kernels
 from moe_plugin.bench.shapes import SHAPES
 
 problem = SHAPES["qwen3-30b"].problem(torch.bfloat16, torch.device("meta"))

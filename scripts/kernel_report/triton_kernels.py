@@ -16,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 
 from moe_plugin.backends import step
 from moe_plugin.backends.engine import Destinations, ProjectionDestinations, Request
-from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
 from moe_plugin.backends.interface import AnyKernels, Destination, Problem, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
@@ -24,6 +23,7 @@ from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Kernel
 from moe_plugin.backends.triton.support import kernels_for
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, tiles_for
+from scripts.kernel_report.report import KernelReport, notable_instructions, read_ptxas_log
 
 
 class _AbsentDriver:

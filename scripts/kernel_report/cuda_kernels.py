@@ -1,6 +1,5 @@
-"""Compiles kernels into the cache with no GPU, and reports what the compiler made."""
+"""Compiles the CUDA kernels with no GPU, and reports what the compiler made."""
 
-import itertools
 import os
 import re
 import shutil
@@ -11,13 +10,12 @@ from importlib.util import find_spec
 
 import torch
 
-from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.cuda.compiler import compiled
-from moe_plugin.backends.cuda.kernel import Kernel, kernels_of_a_step
-from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, built_in_tiles, tiles_for
+from moe_plugin.backends.cuda.kernel import Kernel, kernels_of_a_step, kernels_of_any_model
+from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, tiles_for
 from moe_plugin.backends.gpu.limits import forced_fused_gather
-from moe_plugin.backends.gpu.report import KernelReport, notable_instructions, read_ptxas_log
 from moe_plugin.backends.interface import Problem
+from scripts.kernel_report.report import KernelReport, notable_instructions, read_ptxas_log
 
 
 def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport]:
@@ -28,18 +26,7 @@ def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport
 
 
 def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
-    """What any model needs: either gather, with probabilities and gradients in fp32 or `dtype`."""
-    activations = [Activation.named(name) for name in ACTIVATIONS]
-    clamped = [each.name for each in activations if each.gated and not each.gate_softcap]
-    activations += [Activation.named(name, clamp=1.0) for name in clamped]
-    activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
-    either = (torch.float32, dtype)
-    steps = [
-        (built_in_tiles(arch, activation), activation, dtype, probs, grad, True, fused)
-        for activation in activations
-        for probs, grad, fused in itertools.product(either, either, (False, True))
-    ]
-    return _reports([*dict.fromkeys(k for step in steps for k in kernels_of_a_step(*step))], arch)
+    return _reports(kernels_of_any_model(arch, dtype), arch)
 
 
 def _reports(kernels: list[Kernel], arch: str) -> list[KernelReport]:

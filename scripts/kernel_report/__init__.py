@@ -1,0 +1,1 @@
+"""Compiles the kernels with no GPU, and reports their registers, spills and instructions."""
