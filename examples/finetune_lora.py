@@ -1,8 +1,8 @@
-"""Fine-tunes the experts of a transformers model with LoRA, on the fused kernels.
+"""Fine-tunes the experts of a transformers model with LoRA, which runs inside the fused kernels.
 
 Usage: python examples/finetune_lora.py MODEL TEXT_FILE OUTPUT_FOLDER [STEPS]
 
-It needs `pip install 'moe_plugin[transformers]' peft`. Each line of the file is one sample.
+It needs `pip install 'transformers>=5' peft`. Each line of the file is one sample.
 """
 
 import sys
@@ -21,10 +21,10 @@ def main(name: str, text: str, output: str, steps: str = "100") -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, experts_implementation="moe_plugin"
     )
+    # The experts' weights are parameters, not linear modules, so `target_modules` misses them.
     targets = ["experts.gate_up_proj", "experts.down_proj"]
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(target_modules=[], target_parameters=targets)
-    )
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=[], target_parameters=targets)
+    model = peft.get_peft_model(model, lora)
 
     lines = filter(None, Path(text).read_text(encoding="utf-8-sig").splitlines())
     arguments = transformers.TrainingArguments(

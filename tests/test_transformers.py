@@ -1,4 +1,4 @@
-"""`experts_implementation="moe_plugin"` against transformers' own eager experts, and peft."""
+"""`experts_implementation="moe_plugin"` against transformers' own eager experts."""
 
 import copy
 import functools
@@ -8,7 +8,6 @@ import json
 import re
 import runpy
 import types
-import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +15,6 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
 
 import moe_plugin.transformers
 from moe_plugin.backends.six_gemms import SixGemms
@@ -24,10 +22,9 @@ from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.errors import SettingError
 from moe_plugin.transformers.activation import match_activation
 from tests.support import exhaustive
-from tests.support.cases import assert_matches, make_layer
+from tests.support.cases import assert_matches
 from tests.support.families import FAMILIES, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.routes import expected_routed, make_routes
 from tests.support.training import ROOT
 
 TEXT = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -208,58 +205,6 @@ def test_the_experts_follow_a_change_of_their_activation(change, compiler):
     assert not torch._dynamo.config.specialize_float
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", exhaustive("gpt_oss")])
-@pytest.mark.parametrize("reentrant", [False, exhaustive(True)])
-def test_lora_with_gradient_checkpointing(family, reentrant):
-    models = []
-    for model in pair(family):
-        torch.manual_seed(1)
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        config = peft.LoraConfig(target_parameters=["gate_up_proj", "down_proj"], **LORA)
-        models.append(peft.get_peft_model(model, config).train())
-    assert_same(models)
-    assert all(p.grad.any() for p in models[1].parameters() if p.requires_grad)
-
-
-@pytest.mark.parametrize("delay", [False, True])
-def test_lora_on_the_layer_itself_with_an_input_that_needs_no_gradient(delay):
-    targets = ["linear_fc1.weight", "linear_fc2.weight"]
-    model = peft.get_peft_model(
-        make_layer("torch", delay_wgrad=delay), peft.LoraConfig(target_parameters=targets, **LORA)
-    )
-    merged = copy.deepcopy(model).merge_and_unload()
-    routes = make_routes(merged)
-    arguments = routes.tokens.detach(), routes.indices, routes.weights.detach()
-    y = checkpoint(model.routed, *arguments, use_reentrant=False)
-    y.backward(routes.dy)
-    model.backward_dw()
-    wanted = expected_routed(merged, routes)
-    assert_matches({"y": y}, {"y": wanted["y"]})
-    assert model.backend_name == "torch"
-    for name, wrapper in (("w1", model.linear_fc1), ("w2", model.linear_fc2)):
-        adapters = [p for p in wrapper.parameters() if p.requires_grad]
-        by_the_chain_rule = torch.autograd.grad(
-            wrapper.get_delta_weight("default"), adapters, wanted[name].float()
-        )
-        torch.testing.assert_close([p.grad for p in adapters], [*by_the_chain_rule])
-
-
-def test_checkpointing_frees_the_weights_that_lora_computes():
-    _, model = pair()
-    model.gradient_checkpointing_enable()
-    model = peft.get_peft_model(model, peft.LoraConfig(target_parameters=["down_proj"], **LORA))
-    seen = []
-
-    def spy(*arguments, **options):
-        seen.append(weakref.ref(arguments[4].untyped_storage()))
-        return moe_plugin.routed_experts(*arguments, **options)
-
-    with mock.patch.object(moe_plugin.transformers, "routed_experts", spy):
-        loss = model.train()(TEXT, labels=TEXT).loss
-    assert loss.requires_grad
-    assert [each() for each in seen] == [None]
-
-
 def shard():
     from torch.distributed.fsdp import fully_shard
 
@@ -368,7 +313,9 @@ def test_the_example_fine_tunes_with_the_trainer(tmp_path):
     pair()[0].save_pretrained(tmp_path)
     (tmp_path / "text").write_text("a b c d a b\n\n" * 8)
     main = runpy.run_path(str(ROOT / "examples" / "finetune_lora.py"))["main"]
-    main(str(tmp_path), str(tmp_path / "text"), str(tmp_path / "out"), "6")
+    with mock.patch.object(SixGemms, "forward", autospec=True, side_effect=SixGemms.forward) as ran:
+        main(str(tmp_path), str(tmp_path / "text"), str(tmp_path / "out"), "6")
+    assert {call.args[0].problem.ranks for call in ran.call_args_list} == {(16, 16)}
     first, *_, last, _ = json.loads((tmp_path / "out" / "trainer_state.json").read_text())[
         "log_history"
     ]

@@ -1,12 +1,14 @@
 """The parameters of one projection, in either layout."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_plugin.backends.interface import ExpertTensors, Projection
+from moe_plugin.backends.interface import ExpertTensors, Factors, Projection
 
 LAYOUTS = ("stacked", "per_expert")
 
@@ -49,9 +51,12 @@ class GroupedLinear(nn.Module):
             self.register_parameter(weight_name, parameter(weight_shape))
             self.register_parameter(f"bias{suffix}", parameter(weight_shape[:-1]) if bias else None)
 
-    def forward(self, x: None = None) -> Projection:
-        """It takes no input, but peft's wrapper must be given one."""
-        return self.projection()
+    def forward(self, x: None = None, lora: Mapping[str, Factors] | None = None) -> Projection:
+        """It takes no input, but peft's wrapper must be given one. `lora` is by weight name."""
+        if not lora:
+            return self.projection()
+        weight, bias = self.projection().parameters()
+        return Projection(weight, bias, lora["weight"] if self.stacked else self._stack(lora))
 
     def projection(self) -> Projection:
         biases = self._bias_names
@@ -64,6 +69,16 @@ class GroupedLinear(nn.Module):
         held: dict[str, Any] = self._parameters
         tensors = [held[name] if name in held else getattr(self, name) for name in names]
         return tensors[0] if self.stacked else tuple(tensors)
+
+    def _stack(self, lora: Mapping[str, Factors]) -> Factors:
+        """Zeros fill in for an expert that has a lower rank, or no adapter."""
+        rank, some = max(each.rank for each in lora.values()), next(iter(lora.values()))
+        absent = Factors(some.a.detach()[:, :0], some.b.detach()[:, :, :0])
+        experts = [lora.get(name, absent) for name in self._weight_names]
+        return Factors(
+            torch.cat([F.pad(each.a, (0, 0, 0, rank - each.rank)) for each in experts]),
+            torch.cat([F.pad(each.b, (0, rank - each.rank)) for each in experts]),
+        )
 
     def first_weight(self) -> Tensor:
         return getattr(self, self._weight_names[0])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_plugin.backends import Needs
 from moe_plugin.backends.activation import Activation, Softcaps
 from moe_plugin.backends.engine import Engine
-from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.interface import Projection, Weights
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
@@ -164,8 +164,10 @@ class GroupedMLP(nn.Module):
         """Whether each backward pass must be followed by a call of `backward_dw()`."""
         if self._queue is None:
             return False
+        # Not the parameters of LoRA's wrappers, whose gradients never wait.
+        linears = (each for each in self.modules() if isinstance(each, GroupedLinear))
         return bool(self._queue) or any(
-            p.requires_grad and not p.is_meta for p in self.parameters()
+            p.requires_grad and not p.is_meta for linear in linears for p in linear.parameters()
         )
 
     def backward_dw(self) -> None:
@@ -258,6 +260,14 @@ class GroupedMLP(nn.Module):
     def _policy(self, owner: MainGradPolicy) -> GradientPolicy:
         return owner if self._queue is None else DelayingPolicy(owner, self._queue)
 
+    def _projection(self, linear: nn.Module) -> Projection:
+        """FP8 and `te` take no LoRA factors, so for them peft's wrapper merges the weight."""
+        if isinstance(linear, GroupedLinear) or self._fp8 or self._requested_backend == "te":
+            return linear(None)
+        from moe_plugin.layer.peft_lora import projection_with_factors  # It imports the compiler.
+
+        return projection_with_factors(linear)
+
     def _held_weights(self) -> Weights:
         """As `_weights`, without running the projections' hooks."""
         return Weights(
@@ -283,7 +293,7 @@ class GroupedMLP(nn.Module):
         return GroupedLinear(*arguments)
 
     def _weights(self) -> Weights:
-        return Weights(self.linear_fc1(None), self.linear_fc2(None))
+        return Weights(self._projection(self.linear_fc1), self._projection(self.linear_fc2))
 
     def _owners_policy(self, weights: Weights) -> MainGradPolicy:
         return MAIN_GRAD

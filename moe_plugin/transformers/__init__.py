@@ -1,5 +1,6 @@
 """The experts of transformers' models, as `experts_implementation="moe_plugin"`."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from moe_plugin.backends import Needs
 from moe_plugin.backends.activation import ACTIVATIONS, Activation
+from moe_plugin.backends.interface import Factors
 from moe_plugin.backends.interleaving import gate_first
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.choice import EngineChoice
@@ -15,6 +17,7 @@ from moe_plugin.layer.routed_experts import routed_experts
 from moe_plugin.transformers import coverage
 from moe_plugin.transformers.activation import match_activation
 from moe_plugin.transformers.coverage import NAME, refusal
+from moe_plugin.transformers.lora import watch_peft
 
 __all__ = ["register"]
 _options = Options()
@@ -35,6 +38,7 @@ def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8)
     coverage.watch_models()
+    watch_peft()
 
 
 def register_for_job(options: Options) -> None:
@@ -49,8 +53,13 @@ def _refuse_fp8(experts: Any, *_: Any, **__: Any) -> NoReturn:
 
 
 def _forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    lora: Mapping[str, Factors] | None = None,
 ) -> Tensor:
+    """`lora` comes from peft's wrappers, by parameter name. B's rows are in the module's order."""
     _check_supported(experts)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     w1, w2 = getattr(experts, first), experts.down_proj
@@ -66,12 +75,15 @@ def _forward(
     w1, w2 = _in_our_order(w1, match.interleaved, *order), _in_our_order(w2, False, *order)
     if match.interleaved and b1 is not None:
         b1 = gate_first(b1, 1, axis=1)
+    fc1, fc2 = (lora.get(first), lora.get("down_proj")) if lora else (None, None)
+    if match.interleaved and fc1 is not None:
+        fc1 = Factors(fc1.a, gate_first(fc1.b, 1, axis=1))
     # Expert parallelism marks another rank's slot with an index past the last.
     indices = top_k_index.masked_fill(top_k_index >= w1.shape[0], -1)
     if not w2.is_meta:
         _report(tuple(w2.shape), w2.device, w2.dtype, b1 is not None, *match.options.values())
     arguments = hidden_states, indices, top_k_weights, w1, w2, b1, b2
-    output = routed_experts(*arguments, **match.options, backend=_options.backend)
+    output = routed_experts(*arguments, **match.options, backend=_options.backend, lora=(fc1, fc2))
     return output.to(hidden_states.dtype)
 
 

@@ -11,7 +11,7 @@ from moe_plugin.backends.interface import Destination, Problem
 from moe_plugin.errors import SettingError, require_choice
 
 MAX_ROWS = 2**30  # the reach of a ragged tensor map
-_MAX_RANK = 256
+MAX_RANK = 256
 # Ours first. Jobs that overlap communication often set Transformer Engine's already.
 _SM_MARGINS = ("MOE_PLUGIN_SM_MARGIN", "NVTE_EXT_MARGIN_SM")
 _FUSED_GATHER = "MOE_PLUGIN_FUSED_GATHER"
@@ -21,8 +21,8 @@ def check_sizes(problem: Problem) -> None:
     for name in ("hidden_size", "ffn_hidden_size"):
         if (size := getattr(problem, name)) % 8:
             raise UnavailableError(f"needs {name} to be a multiple of 8, not {size}")
-    if (rank := max(problem.ranks)) > _MAX_RANK:
-        raise UnavailableError(f"needs LoRA's rank to be at most {_MAX_RANK}, not {rank}")
+    if (rank := max(problem.ranks)) > MAX_RANK:
+        raise UnavailableError(f"needs LoRA's rank to be at most {MAX_RANK}, not {rank}")
     elements = problem.activation.halves * problem.ffn_hidden_size * problem.hidden_size
     if elements >= 2**31:
         raise UnavailableError(f"needs one expert's weight under 2^31 elements, not {elements}")

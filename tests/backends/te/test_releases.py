@@ -41,3 +41,9 @@ def test_release(setup):
 @pytest.mark.current
 def test_the_fused_mlp():
     check_under(BLACKWELL, ["tests/backends/te/test_fused.py"], "not exhaustive")
+
+
+@pytest.mark.current
+@pytest.mark.exhaustive
+def test_with_peft():
+    check_under(Setup("2.21.0"), ["tests/backends/te/test_peft.py"])
