@@ -15,8 +15,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moe_plugin.backends import step
-from moe_plugin.backends.engine import Destinations, ProjectionDestinations, Request
-from moe_plugin.backends.interface import AnyKernels, Destination, Problem, Projection, Weights
+from moe_plugin.backends.engine import Destinations, ProjectionDestinations, Request, Wanted
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Destination,
+    Factors,
+    Problem,
+    Projection,
+    Weights,
+)
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.triton.dispatch import Dispatch
@@ -70,17 +77,21 @@ def compile_step(
     def empty(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=problem.device)
 
-    def projection(out: int, inputs: int) -> Projection:
-        return Projection(empty(experts, out, inputs), empty(experts, out) if bias else None)
+    def projection(out: int, inputs: int, rank: int) -> Projection:
+        factors = Factors(empty(rank, inputs), empty(out, rank)) if rank else None
+        return Projection(
+            empty(experts, out, inputs), empty(experts, out) if bias else None, factors
+        )
 
     def main_grad(parameter: Any) -> Destination | None:
         return None if parameter is None else Destination(parameter.float(), accumulate=True)
 
     x, probs = empty(rows, problem.hidden_size), empty(rows, dtype=torch.float32)
-    weights = Weights(*(projection(*shape) for shape in problem.weight_shapes()))
+    shapes = zip(problem.weight_shapes(), problem.ranks, strict=True)
+    weights = Weights(*(projection(*shape, rank) for shape, rank in shapes))
     engine, request = (
         SixGemms("triton", compiling_kernels(problem, arch, compiled)),
-        Request(weights),
+        Request(weights, Wanted(fc1_factors=True, fc2_factors=True)),
     )
     batch = Batch(x, probs, empty(experts, dtype=torch.int64))
     if top_k:

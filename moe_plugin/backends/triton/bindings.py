@@ -1,10 +1,12 @@
 """Binds each kernel to a problem's sizes and tiles, so that a launch has only tensors to pass."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from moe_plugin.backends.fp8 import BLOCK, blocks_in
 from moe_plugin.backends.interface import Problem
+from moe_plugin.backends.low_rank import padded_rank
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.kernel import Gemm, Kernel
 from moe_plugin.backends.triton.kernels import fp8_gemms, fp8_quantisers, moves, row_gemms, sort
@@ -13,6 +15,7 @@ from moe_plugin.backends.triton.kernels.schedule import plan_kernel
 from moe_plugin.backends.triton.kernels.wgrad import wgrad_kernel
 from moe_plugin.backends.triton.tiles import Tile, Tiles
 
+RANK_MULTIPLE = 16  # the narrowest operand of `tl.dot`
 # `debug` keeps a kernel's assertions, and by default would add one to every integer sum.
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
 
@@ -57,12 +60,24 @@ class Bindings:
 class PlainBindings(Bindings):
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         tile = tiles.fc2_dgrad.narrowed(problem.ffn_hidden_size)
+        linear = tiles.linear.narrowed(problem.hidden_size)
         super().__init__(problem, tiles, -(-problem.ffn_hidden_size // tile.n) * tile.slices)
+        self._fc1_rank, self._fc2_rank = (padded_rank(r, RANK_MULTIPLE) for r in problem.ranks)
         self.fc1_forward = self._fc1_forward()
-        self.fc2_forward = self._linear("fc2_forward", self.width, forward=True)
+        self.fc2_forward = self._linear(
+            "fc2_forward", linear, self.hidden, self.width, self._fc2_rank, forward=True
+        )
         self.fc2_dgrad = self._fc2_dgrad(tile)
-        self.fc1_dgrad = self._linear("fc1_dgrad", self.halves * self.width, forward=False)
+        self.fc1_dgrad = self._linear(
+            "fc1_dgrad",
+            linear,
+            self.hidden,
+            self.halves * self.width,
+            self._fc1_rank,
+            forward=False,
+        )
         self.wgrad = functools.cache(self._wgrad)
+        self.narrow = functools.cache(self._narrow)
 
     def _fc1_forward(self) -> Gemm:
         tile, halves = self.tiles.fc1_forward.narrowed(self.halves * self.width), self.halves
@@ -71,40 +86,56 @@ class PlainBindings(Bindings):
             "fc1_forward",
             row_gemms.fc1_forward_kernel,
             tile,
-            rows={"x": x, "a": a, **self._gate_and_up(tile)},
+            rows={"x": x, "a": a, **self._gate_and_up(tile), **self._term(self._fc1_rank, tile)},
             # A block takes half of its rows from gate and half from up.
             expert_block=(2, tile.n // 2, tile.k) if halves == 2 else (tile.n, tile.k),
             halves=halves,
+            RANK=self._fc1_rank,
             **self._sizes,
         )
 
-    def _linear(self, name: str, inputs: int, forward: bool) -> Gemm:
-        tile = self.tiles.linear.narrowed(self.hidden)
-        left, out = self._rows(inputs, (tile.m, tile.k)), self._rows(self.hidden, tile.epilogue)
+    def _linear(
+        self, name: str, tile: Tile, outputs: int, inputs: int, rank: int, forward: bool
+    ) -> Gemm:
+        left, out = self._rows(inputs, (tile.m, tile.k)), self._rows(outputs, tile.epilogue)
         return Gemm(
             name,
             row_gemms.linear_kernel,
             tile,
-            rows={"rows": left, "out": out},
+            rows={"rows": left, "out": out, **self._term(rank, tile)},
             expert_block=(tile.n, tile.k) if forward else (tile.k, tile.n),
             E=self.problem.num_experts,
-            N=self.hidden,
+            N=outputs,
             K=inputs,
+            RANK=rank,
             FORWARD=forward,
         )
+
+    def _narrow(self, rank: int, inputs: int) -> Gemm:
+        tile = self.tiles.linear.narrowed(rank, least=RANK_MULTIPLE)
+        return self._linear("narrow", tile, rank, inputs, rank=0, forward=True)
+
+    def _term(self, rank: int, tile: Tile) -> dict[str, type[descriptors.Descriptor]]:
+        return {"term_rows": self._rows(rank, (tile.m, tile.k))} if rank else {}
 
     def _fc2_dgrad(self, tile: Tile) -> Gemm:
         return Gemm(
             "fc2_dgrad",
             row_gemms.fc2_dgrad_kernel,
             tile,
-            rows={"dy": self._rows(self.hidden, (tile.m, tile.k))},
+            rows={
+                "dy": self._rows(self.hidden, (tile.m, tile.k)),
+                **self._term(self._fc2_rank, tile),
+            },
             expert_block=(tile.k, tile.n),
+            RANK=self._fc2_rank,
             **self._sizes,
         )
 
     def _wgrad(self, name: str, out: int, in_: int, add_to_weight: bool, add_to_bias: bool) -> Gemm:
         tile = self.tiles.wgrad.narrowed(in_)
+        if name == "narrow_wgrad" and out <= 64:  # the fewest rows that Hopper's instruction takes
+            tile = replace(tile, m=min(tile.m, 64), warps=min(tile.warps, 4))
         left, right = self._rows(out, (tile.k, tile.m)), self._rows(in_, (tile.k, tile.n))
         return Gemm(
             name,

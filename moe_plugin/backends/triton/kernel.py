@@ -60,11 +60,14 @@ class Gemm(Kernel):
             self._layouts = [(function.arg_names.index(name), rows[name]) for name in rows]
 
     def gathering(self, name: str) -> "Gemm":
-        """The form that reads this matrix of rows through a map, and so takes it as a pointer."""
+        """The form that reads this matrix of rows through a map, and so takes it as a pointer.
+
+        LoRA's rows share its load, so they come as a pointer too.
+        """
         if name not in self._gathering:
             form = self._gathering[name] = copy.copy(self)
-            place = self.function.arg_names.index(name)
-            form._layouts = [layout for layout in self._layouts if layout[0] != place]
+            names, as_pointers = self.function.arg_names, (name, "term_rows")
+            form._layouts = [each for each in self._layouts if names[each[0]] not in as_pointers]
         return self._gathering[name]
 
     def matrices(self, slots: Slots | None) -> tuple[Tensor | Descriptor | None, Tensor | None]:

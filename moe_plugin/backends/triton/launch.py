@@ -1,5 +1,7 @@
 """The kernel interface in terms of Triton launches: eight for a whole step, whatever E is."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,13 +10,14 @@ from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, 
 from moe_plugin.backends.interface import Destination, LowRankTerm, Projection
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.rows import Gathered
-from moe_plugin.backends.triton.bindings import PlainBindings
+from moe_plugin.backends.triton.bindings import RANK_MULTIPLE, PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
 
 
 class TritonKernels(Launcher[PlainBindings], Unquantised):
     bind = PlainBindings
+    rank_multiple = RANK_MULTIPLE
 
     def fc1_forward(
         self,
@@ -31,7 +34,7 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
             self._launch_gemm(
                 gemm if source is None else gemm.gathering("x"),
                 *(groups.row_tiles, x, source, aligned(probs)),
-                *(*gemm.matrices(weight_slots(fc1)), *pointers(bias_slots(fc1))),
+                *(*_right_operands(gemm, fc1, term), *pointers(bias_slots(fc1))),
                 *(h, h[:, width:] if halves == 2 else None, a),
             )
         return h, a
@@ -44,12 +47,14 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         fc2: Projection,
         term: LowRankTerm | None = None,
     ) -> Tensor:
-        return self._linear(self.bound.fc2_forward, groups, a, aligned(probs), fc2, bias_slots(fc2))
+        return self._linear(
+            self.bound.fc2_forward, groups, a, aligned(probs), fc2, bias_slots(fc2), term
+        )
 
     def fc1_dgrad(
         self, groups: DeviceGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
     ) -> Tensor:
-        return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1, None)
+        return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1, None, term)
 
     def fc2_dgrad(
         self,
@@ -71,7 +76,7 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
                     groups.row_tiles,
                     *located(dy),
                     aligned(probs),
-                    *gemm.matrices(weight_slots(fc2)),
+                    *_right_operands(gemm, fc2, term),
                 ),
                 *(aligned(h), dh, a, dp_partials, num_rows),
             )
@@ -87,11 +92,34 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         weight: Destination | None,
         bias: Destination | None,
     ) -> None:
+        name = "fc1_wgrad" if bias_scale is None else "fc2_wgrad"
+        self._wgrad(name, groups, grad_output, inputs, bias_scale, weight, bias)
+
+    def narrow(self, groups: DeviceGroups, rows: Tensor | Gathered, factor: Tensor) -> Tensor:
+        gemm = self.bound.narrow(*factor.shape[1:])
+        return self._linear(gemm, groups, rows, None, Projection(aligned(factor), None), None, None)
+
+    def narrow_wgrad(self, groups: DeviceGroups, narrow: Tensor, wide: Tensor | Gathered) -> Tensor:
+        shape = self.problem.num_experts, narrow.shape[1], wide.shape[1]
+        sums = narrow.new_empty(shape, dtype=torch.float32)
+        self._wgrad("narrow_wgrad", groups, narrow, wide, None, Destination(sums, False), None)
+        return sums
+
+    def _wgrad(
+        self,
+        name: str,
+        groups: DeviceGroups,
+        grad_output: Tensor | Gathered,
+        inputs: Tensor | Gathered,
+        bias_scale: Tensor | None,
+        weight: Destination | None,
+        bias: Destination | None,
+    ) -> None:
         if not groups.num_rows:
             wgrad_of_no_rows(weight, bias)
             return
         gemm = self.bound.wgrad(
-            "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
+            name,
             grad_output.shape[1],
             inputs.shape[1],
             weight is not None and weight.accumulate,
@@ -111,17 +139,29 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         self,
         gemm: Gemm,
         groups: DeviceGroups,
-        rows: Tensor,
+        rows: Tensor | Gathered,
         probs: Tensor | None,
         projection: Projection,
         biases: Slots | None,
+        term: LowRankTerm | None,
     ) -> Tensor:
-        out = rows.new_empty(groups.num_rows, self.bound.hidden)
+        rows, source = located(rows)
+        out = rows.new_empty(groups.num_rows, gemm.constants["N"])
         if groups.num_rows:
             self._launch_gemm(
-                gemm,
-                *(groups.row_tiles, groups.offsets, rows, probs),
-                *(*gemm.matrices(weight_slots(projection)), *pointers(biases)),
+                gemm if source is None else gemm.gathering("rows"),
+                *(groups.row_tiles, groups.offsets, rows, source, probs),
+                *(*_right_operands(gemm, projection, term), *pointers(biases)),
                 *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out
+
+
+def _right_operands(
+    gemm: Gemm, projection: Projection, term: LowRankTerm | None
+) -> tuple[Any, ...]:
+    """The weights and their slots, then LoRA's rows, factors and slots."""
+    weights = gemm.matrices(weight_slots(projection))
+    if term is None:
+        return *weights, None, None, None
+    return *weights, term.rows, *gemm.matrices(weight_slots(Projection(aligned(term.factor), None)))

@@ -34,11 +34,12 @@ class Tile:
         """The rows and columns of one slice."""
         return self.m, self.n // self.slices
 
-    def narrowed(self, width: int) -> "Tile":
+    def narrowed(self, width: int, least: int = 64) -> "Tile":
         """The same tile, halved for as long as half would cover an output of this width."""
         tile = self
-        while tile.n // 2 >= max(width, 64):
-            tile = replace(tile, n=tile.n // 2, slices=max(tile.slices // 2, 2))
+        while tile.n // 2 >= max(width, least):
+            slices = min(max(tile.slices // 2, 2), tile.n // 32)  # of at least 16 columns
+            tile = replace(tile, n=tile.n // 2, slices=slices)
         return tile
 
 

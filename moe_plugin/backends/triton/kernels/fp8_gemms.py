@@ -24,7 +24,7 @@ from moe_plugin.backends.triton.kernels.memory import (
     side_by_side,
     store_rows,
     store_through,
-    zero_surplus_rows,
+    zero_padding_rows,
 )
 from moe_plugin.backends.triton.kernels.row_gemms import load_h
 from moe_plugin.backends.triton.kernels.schedule import banded, row_tile, turns, weight_tile
@@ -167,7 +167,7 @@ def linear_kernel(
                 p = load_vector(probs, start, start + size, BLOCK)[:, None]
                 block += p * load_vector(bias, column, N, BLOCK)[None, :]
             store_rows(out, start, size, column, block, N, N, TILE)
-    zero_surplus_rows(out_pointer, tl.load(offsets + E), num_rows, N)
+    zero_padding_rows(out_pointer, tl.load(offsets + E), num_rows, N)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

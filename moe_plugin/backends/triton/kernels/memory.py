@@ -67,13 +67,15 @@ def gathered_block(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TRANSPOSE: tl.constexpr = False,
+    is_sorted: tl.tensor = False,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`row_block` of `matrix[source]` or, with no `source`, of the matrix itself."""
+    """`row_block` of `matrix[source]`, or of the matrix itself if it has none or `is_sorted`."""
     if source is None:
         return row_block(matrix, start, size, column, WIDTH, WIDTH, ROWS, COLUMNS, TRANSPOSE)
     else:
         rows = tl.arange(0, ROWS)
-        tokens = tl.load(source + start + rows, rows < size, other=0).to(tl.int64)
+        tokens = tl.load(source + start + rows, rows < size, other=0)
+        tokens = tl.where(is_sorted, start + rows, tokens).to(tl.int64)
         return _block(matrix, tokens, rows < size, column, WIDTH, WIDTH, COLUMNS, TRANSPOSE)
 
 
@@ -90,6 +92,7 @@ def load_rows(
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
     TRANSPOSE: tl.constexpr = False,
+    is_sorted: tl.tensor = False,
 ) -> tl.tensor:
     """The block at (`row`, `column`) of `matrix[start : start + size]`, or its transpose.
 
@@ -101,7 +104,16 @@ def load_rows(
     else:
         # Loaded transposed: Triton 3.6 drops `cp.async` for a left operand transposed afterwards.
         pointers, mask = gathered_block(
-            matrix, source, start + row, size - row, column, WIDTH, ROWS, COLUMNS, TRANSPOSE
+            matrix,
+            source,
+            start + row,
+            size - row,
+            column,
+            WIDTH,
+            ROWS,
+            COLUMNS,
+            TRANSPOSE,
+            is_sorted,
         )
         return tl.load(pointers, mask, other=0.0)
 
@@ -159,7 +171,7 @@ def load_weight(
 
 
 @triton.jit
-def zero_surplus_rows(
+def zero_padding_rows(
     matrix: tl.tensor, num_live: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     """Shared out among all programs."""

@@ -16,35 +16,52 @@ from moe_plugin.backends.triton.kernels.memory import (
     load_weight,
     row_block,
     store_rows,
-    zero_surplus_rows,
+    zero_padding_rows,
 )
 from moe_plugin.backends.triton.kernels.schedule import banded, row_tile
 
 
 @triton.jit
 def _main_loop(
-    rows: tl.tensor,
+    operands: tl.tuple,
+    term: tl.tuple,
     source: tl.tensor,
+    expert: tl.tensor,
     start: tl.tensor,
     size: tl.tensor,
-    weights: tl.tensor,
-    slot: tl.tensor,
     column: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    RANK: tl.constexpr,
     HALVES: tl.constexpr,
     FORWARD: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of rows · Wᵀ (forward) or rows · W. With two halves, gate is left of up."""
+    """One tile of rows · Wᵀ (forward) or rows · W. With two halves, gate is left of up.
+
+    `operands` are the rows, the weights and their slots. LoRA's `term` has the same form, and a
+    depth of RANK. Its steps go through the same loads, so they share the pipeline and its buffers.
+    """
+    STEPS: tl.constexpr = (K + TILE.k - 1) // TILE.k
+    weight_slot = tl.load(operands[2] + expert)
+    if RANK > 0:
+        factor_slot = tl.load(term[2] + expert)
     total = tl.full((TILE.m, TILE.n), 0, tl.float32)
-    for step in range(tl.cdiv(K, TILE.k)):
-        k = step * TILE.k
-        left = load_rows(rows, source, start, size, 0, k, K, TILE.m, TILE.k, TILE)
+    for step in range(STEPS + tl.cdiv(RANK, TILE.k)):
+        rows, weights, slot, k, depth = operands[0], operands[1], weight_slot, step * TILE.k, K
+        is_sorted = False
+        if RANK > 0:
+            is_sorted = step >= STEPS
+            if is_sorted:
+                rows, weights, slot = term[0], term[1], factor_slot
+                k, depth = k - STEPS * TILE.k, RANK
+        left = load_rows(
+            rows, source, start, size, 0, k, depth, TILE.m, TILE.k, TILE, is_sorted=is_sorted
+        )
         if FORWARD:
-            right = load_weight(weights, slot, column, k, HALVES, N, K, TILE.n, TILE.k, TILE).T
+            right = load_weight(weights, slot, column, k, HALVES, N, depth, TILE.n, TILE.k, TILE).T
         else:
-            right = load_weight(weights, slot, k, column, 1, K, N, TILE.k, TILE.n, TILE)
+            right = load_weight(weights, slot, k, column, 1, depth, N, TILE.k, TILE.n, TILE)
         total = tl.dot(left, right, total, input_precision="ieee")
     return total
 
@@ -57,6 +74,9 @@ def fc1_forward_kernel(
     probs: tl.tensor,
     weights: tl.tensor,
     weight_slots: tl.tensor,
+    term_rows: tl.tensor,
+    factors: tl.tensor,
+    factor_slots: tl.tensor,
     biases: tl.tensor,
     bias_slots: tl.tensor,
     h_gate: tl.tensor,
@@ -64,6 +84,7 @@ def fc1_forward_kernel(
     a: tl.tensor,
     H: tl.constexpr,
     F: tl.constexpr,
+    RANK: tl.constexpr,
     ACT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -79,9 +100,20 @@ def fc1_forward_kernel(
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
-        slot = tl.load(weight_slots + expert)
         total = _main_loop(
-            x, source, start, size, weights, slot, n * TILE_F, F, H, HALVES, True, TILE
+            (x, weights, weight_slots),
+            (term_rows, factors, factor_slots),
+            source,
+            expert,
+            start,
+            size,
+            n * TILE_F,
+            F,
+            H,
+            RANK,
+            HALVES,
+            True,
+            TILE,
         )
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
@@ -109,9 +141,13 @@ def linear_kernel(
     row_tiles: tl.tensor,
     offsets: tl.tensor,
     rows: tl.tensor,
+    source: tl.tensor,
     probs: tl.tensor,
     weights: tl.tensor,
     weight_slots: tl.tensor,
+    term_rows: tl.tensor,
+    factors: tl.tensor,
+    factor_slots: tl.tensor,
     biases: tl.tensor,
     bias_slots: tl.tensor,
     out: tl.tensor,
@@ -120,10 +156,11 @@ def linear_kernel(
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    RANK: tl.constexpr,
     FORWARD: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """y = a · W2ᵀ + p * b2 (forward) or dx = dh · W1, with zeros in the surplus rows."""
+    """y = a · W2ᵀ + p * b2, dx = dh · W1, or LoRA's narrow rows, with zeros in the padding rows."""
     TILES_N: tl.constexpr = (N + TILE.n - 1) // TILE.n
     SLICES: tl.constexpr = TILE.slices
     SLICE: tl.constexpr = TILE.n // SLICES
@@ -133,9 +170,20 @@ def linear_kernel(
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
-        slot = tl.load(weight_slots + expert)
         total = _main_loop(
-            rows, None, start, size, weights, slot, n * TILE.n, N, K, 1, FORWARD, TILE
+            (rows, weights, weight_slots),
+            (term_rows, factors, factor_slots),
+            source,
+            expert,
+            start,
+            size,
+            n * TILE.n,
+            N,
+            K,
+            RANK,
+            1,
+            FORWARD,
+            TILE,
         )
 
         if biases is not None:
@@ -147,7 +195,7 @@ def linear_kernel(
             if biases is not None:
                 block += p * load_vector(bias, column, N, SLICE)[None, :]
             store_rows(out, start, size, column, block, N, N, TILE)
-    zero_surplus_rows(out_pointer, tl.load(offsets + E), num_rows, N)
+    zero_padding_rows(out_pointer, tl.load(offsets + E), num_rows, N)
 
 
 @triton.jit
@@ -175,6 +223,9 @@ def fc2_dgrad_kernel(
     probs: tl.tensor,
     weights: tl.tensor,
     weight_slots: tl.tensor,
+    term_rows: tl.tensor,
+    factors: tl.tensor,
+    factor_slots: tl.tensor,
     h: tl.tensor,
     dh: tl.tensor,
     a: tl.tensor,
@@ -182,6 +233,7 @@ def fc2_dgrad_kernel(
     num_rows: tl.int32,
     H: tl.constexpr,
     F: tl.constexpr,
+    RANK: tl.constexpr,
     ACT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -200,8 +252,21 @@ def fc2_dgrad_kernel(
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
         expert, start, size = row_tile(row_tiles, m)
-        slot = tl.load(weight_slots + expert)
-        total = _main_loop(dy, source, start, size, weights, slot, n * TILE.n, F, H, 1, False, TILE)
+        total = _main_loop(
+            (dy, weights, weight_slots),
+            (term_rows, factors, factor_slots),
+            source,
+            expert,
+            start,
+            size,
+            n * TILE.n,
+            F,
+            H,
+            RANK,
+            1,
+            False,
+            TILE,
+        )
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
         fetched = ()  # type: tuple  # as a comment: Triton would evaluate an annotation
