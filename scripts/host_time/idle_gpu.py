@@ -83,7 +83,7 @@ def _take_over_cuda(target: tuple[str, int]) -> None:
     from moe_plugin.backends.cuda import compiler, driver, support
 
     idle = driver.Driver(torch.device("cuda", 0), target[0])
-    mock.patch.object(support, "_target", return_value=target).start()
+    mock.patch.object(support, "target", return_value=target).start()
     mock.patch.object(driver, "driver_for", return_value=idle).start()
     mock.patch.object(compiler, "compiled", return_value=compiler.Compiled(b"\0", "")).start()
     torch._C._cuda_getCurrentRawStream = lambda device: 0  # a mock would be timed
@@ -100,4 +100,7 @@ def _take_over_triton(target: tuple[str, int], capability: tuple[int, int]) -> N
     idle.get_current_stream = lambda device: 0
     idle.get_device_capability = lambda device: capability
     triton.runtime.driver.set_active(idle)
-    mock.patch.object(support, "_gpu_target", return_value=target).start()
+    # The real one binds the GPU's primary context, which is number 1 in the idle driver.
+    bind = ctypes.CDLL(_LIBRARY).cuCtxSetCurrent
+    torch.cuda.set_device = lambda device: bind(ctypes.c_int64(1))
+    mock.patch.object(support, "target", return_value=target).start()

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from moe_plugin.backends import select_backend
 from moe_plugin.backends.gpu.tile_table import Key, read_table, write_table
 from moe_plugin.backends.triton import launch, tiles
 from moe_plugin.bench import timing
@@ -136,13 +137,14 @@ def test_the_sweep_takes_the_fastest_tile_that_is_right(table, monkeypatch, caps
     assert "band=0" not in printed
     assert "twin takes the tiles of small" in printed
     assert read_table(table)[KEY] == {"wgrad": {"band": 4}}
-    kernels, _ = sweep.load("triton", task.shape.problem(task.dtype, current_device()))
+    kernels = select_backend("triton", task.shape.problem(task.dtype, current_device())).kernels
     assert [tile.band for tile in kernels.tiles] == [2, 16, 16, 16]
 
 
 def test_a_sweep_whose_time_is_up_tries_nothing():
     task = Task("small", Shape(16, 16, 2, 8), torch.bfloat16, 1)
-    assert sweep.sweep("triton", task, deadline=-math.inf)[1] == []
+    key = sweep.key_for("triton", task.shape.problem(task.dtype, current_device()))
+    assert sweep.sweep(key, task, deadline=-math.inf)[1] == []
 
 
 def test_tuning_needs_tiles_and_overwrites_no_other_file(tmp_path):

@@ -27,7 +27,7 @@ def emulated_gpu(
         mock.patch.object(driver, "cu", bindings),
         mock.patch.object(compiler, "compiled", compiled),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=STREAM, create=True),
-        mock.patch.object(support, "_target", return_value=(arch, num_sms)),
+        mock.patch.object(support, "target", return_value=(arch, num_sms)),
         mock.patch.object(launch, "Arguments", _reporting_to(device)),
     ):
         _forget_devices()

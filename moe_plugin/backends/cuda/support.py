@@ -12,7 +12,7 @@ _TUNED_FOR = "sm_90"
 
 
 def load(problem: Problem, named: bool) -> Kernels:
-    arch, num_sms = _target(problem.device)
+    arch, num_sms = target(problem.device)
     if not named and arch != _TUNED_FOR:
         raise UnavailableError(f"is tuned for {_TUNED_FOR}, and runs on {arch} only if named")
     if problem.dtype not in (torch.bfloat16, torch.float16):
@@ -44,7 +44,7 @@ def require_nvrtc() -> None:
         raise UnavailableError("needs NVRTC {}.{}, found {}.{}".format(*_MIN_NVRTC, *version))
 
 
-def _target(device: torch.device) -> tuple[str, int]:
+def target(device: torch.device) -> tuple[str, int]:
     if device.type != "cuda":
         raise UnavailableError(f"needs a GPU, and the layer is on {device}")
     arch, num_sms = chip_of(device)

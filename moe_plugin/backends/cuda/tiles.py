@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.gpu.tuning import tuned
+from moe_plugin.backends.gpu.tile_table import tuned
 from moe_plugin.backends.interface import Problem
 
 # As in kernels/layout.cuh.

@@ -1,20 +1,31 @@
-"""Reads and writes the tile table, a JSON file of the tiles that tuning has chosen."""
+"""The tile table: a JSON file of tiles that `moe-plugin bench --tune` measured.
+
+A backend takes part through its `tiles` module. That defines a NamedTuple with a frozen dataclass
+for each kernel, a `tiles_for` that passes its choice through `tuned`, and the `candidates` and
+`fault` functions that the sweep calls.
+"""
 
 import contextlib
 import json
-from collections.abc import Iterator
+import logging
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from moe_plugin.backends.activation import ACTIVATIONS
+from moe_plugin.backends.interface import Problem
 from moe_plugin.errors import SettingError
 from moe_plugin.files import staged
+
+logger = logging.getLogger(__name__)
 
 TABLE_VARIABLE = "MOE_PLUGIN_TILES"
 
 TileSettings = dict[str, dict[str, JsonValue]]  # By kernel, and then by field.
+Tiles = TypeVar("Tiles", bound=NamedTuple)
 
 
 class Key(BaseModel, frozen=True, extra="forbid"):
@@ -28,6 +39,18 @@ class Key(BaseModel, frozen=True, extra="forbid"):
     activation: Literal[tuple(ACTIVATIONS)]  # type: ignore[valid-type]
     dtype: Literal["bfloat16", "float16", "float32"]
 
+    @classmethod
+    def of(cls, backend: str, arch: str, problem: Problem) -> Self:
+        return cls.model_construct(
+            backend=backend,
+            arch=arch,
+            num_experts=problem.num_experts,
+            hidden_size=problem.hidden_size,
+            ffn_hidden_size=problem.ffn_hidden_size,
+            activation=problem.activation.name,
+            dtype=str(problem.dtype).removeprefix("torch."),
+        )
+
 
 class _Entry(Key, frozen=True):
     tiles: TileSettings
@@ -37,9 +60,32 @@ class _File(BaseModel):
     entries: list[_Entry]
 
 
+def tuned(
+    backend: str,
+    arch: str,
+    problem: Problem,
+    tiles: Tiles,
+    why_unusable: Callable[[str, Problem, Tiles], str | None],
+) -> Tiles:
+    """The table's tiles for this problem, if it has any, or else `tiles`."""
+    if not (path := os.environ.get(TABLE_VARIABLE)):
+        return tiles
+    key = Key.of(backend, arch, problem)
+    if (changes := read_table(Path(path).expanduser()).get(key)) is None:
+        logger.info("%s has no tiles for %s, so the built-in ones apply", path, key)
+        return tiles
+    merged = {name: vars(tile) | changes.get(name, {}) for name, tile in tiles._asdict().items()}
+    with _table_errors(f"{path}, in the entry for {key}"):
+        schema = TypeAdapter(type(tiles), config=ConfigDict(extra="forbid"))
+        tiles = schema.validate_python(changes | merged)
+        if reason := why_unusable(arch, problem, tiles):
+            raise ValueError(reason)
+    return tiles
+
+
 def read_table(path: Path) -> dict[Key, TileSettings]:
     table: dict[Key, TileSettings] = {}
-    with table_errors(path):
+    with _table_errors(path):
         for entry in _File.model_validate(json.loads(path.read_bytes())).entries:
             if (key := Key(**entry.model_dump(exclude={"tiles"}))) in table:
                 raise ValueError(f"there are two entries for {key}")
@@ -59,7 +105,7 @@ def write_table(path: Path, table: dict[Key, TileSettings]) -> None:
 
 
 @contextlib.contextmanager
-def table_errors(place: object) -> Iterator[None]:
+def _table_errors(place: object) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

@@ -25,10 +25,12 @@ def load(problem: Problem) -> Kernels:
     _check_problem(problem)
     from moe_plugin.backends.triton.dispatch import dispatch_for
 
+    arch, num_sms = target(problem.device)
     if triton.knobs.runtime.interpret:
-        arch, num_sms = _interpreted_target(problem.device)
+        from moe_plugin.backends.triton.interpreter import repair_interpreter
+
+        repair_interpreter()
     else:
-        arch, num_sms = _gpu_target(problem.device)
         keep_cache_on_this_node()
     if arch not in ARCHITECTURES:
         raise UnavailableError(f"has no tiles for {arch}, only for {', '.join(ARCHITECTURES)}")
@@ -68,18 +70,14 @@ def _check_problem(problem: Problem) -> None:
     check_sizes(problem)
 
 
-def _gpu_target(device: torch.device) -> tuple[str, int]:
-    if device.type != "cuda":
-        raise UnavailableError(f"needs a GPU or TRITON_INTERPRET=1, and the layer is on {device}")
-    return chip_of(device)
-
-
-def _interpreted_target(device: torch.device) -> tuple[str, int]:
-    """Hopper's tiles, unless Triton's own TRITON_OVERRIDE_ARCH names another chip."""
+def target(device: torch.device) -> tuple[str, int]:
+    """The chip and its SMs. The interpreter plays Hopper, or the one in TRITON_OVERRIDE_ARCH."""
+    if not triton.knobs.runtime.interpret:
+        if device.type != "cuda":
+            raise UnavailableError(
+                f"needs a GPU or TRITON_INTERPRET=1, and the layer is on {device}"
+            )
+        return chip_of(device)
     if device.type not in ("cpu", "meta"):
         raise UnavailableError(f"TRITON_INTERPRET=1 needs the layer on the CPU, not on {device}")
-
-    from moe_plugin.backends.triton.interpreter import repair_interpreter
-
-    repair_interpreter()
     return architecture_name(os.environ.get("TRITON_OVERRIDE_ARCH", "sm90")), _INTERPRETED_SMS

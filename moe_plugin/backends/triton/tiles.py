@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.gpu.tuning import tuned
+from moe_plugin.backends.gpu.tile_table import tuned
 from moe_plugin.backends.interface import Problem
 
 

@@ -34,7 +34,7 @@ def run_tuning(worker: Worker, tasks: Sequence[Task], seconds: float, path: Path
             continue
         try:
             deadline = time.time() + left / (len(sweeps) - index)
-            tiles, log = worker.call(sweep.sweep, key.backend, task, deadline)
+            tiles, log = worker.call(sweep.sweep, key, task, deadline)
         except WorkerError as error:
             print(f"failed: {error}")
             finished = False
@@ -49,5 +49,5 @@ def run_tuning(worker: Worker, tasks: Sequence[Task], seconds: float, path: Path
 
 def _tunable(task: Task) -> list[Key]:
     problem = task.shape.problem(task.dtype, current_device())
-    trials = [sweep.load(name, problem)[1] for name in task.backends or runnable_backends(problem)]
-    return [loaded.key for loaded in trials if loaded.key is not None]
+    keys = (sweep.key_for(name, problem) for name in task.backends or runnable_backends(problem))
+    return [key for key in keys if key is not None]

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends import select_backend
-from moe_plugin.backends.gpu.tile_table import TileSettings
-from moe_plugin.backends.gpu.tuning import Trial, trial
+from moe_plugin.backends.gpu.tile_table import Key, TileSettings
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.bench.kernel_step import GEMMS, kernel_step
 from moe_plugin.bench.results import Task, current_device
@@ -32,30 +31,25 @@ _LEAST_GAIN = 0.015
 # rounds of a rematch. An equally fast tile does so about one time in fifty.
 _REMATCH_ROUNDS, _ROUNDS_TO_WIN = 12, 10
 _MOST_THREADS = 16
-_SELF_CHECK = "MOE_PLUGIN_SELF_CHECK"
 
 Change = tuple[tuple[str, Any], ...]  # The fields of `Tiles` in which a candidate differs.
 
 
-def load(backend: str, problem: Problem, tiles: Any = None) -> tuple[Any, Trial]:
-    """New kernels, with these tiles or with the backend's own choice."""
-    self_check = os.environ.get(_SELF_CHECK, "1")
-    # The self-check would start a process for each candidate, which would not see its tiles.
-    os.environ[_SELF_CHECK] = self_check if tiles is None else "0"
-    try:
-        with trial(tiles) as loaded:
-            engine = select_backend(backend, problem)
-    finally:
-        os.environ[_SELF_CHECK] = self_check
-    return engine.kernels, loaded
+def key_for(backend: str, problem: Problem) -> Key | None:
+    """Where the table keeps the backend's tiles, or None if it has no tiles."""
+    engine = select_backend(backend, problem)
+    if engine.kernels is None or engine.kernels.tiles is None:
+        return None
+    support = importlib.import_module(f"moe_plugin.backends.{engine.name}.support")
+    return Key.of(engine.name, support.target(problem.device)[0], problem)
 
 
-def sweep(backend: str, task: Task, deadline: float) -> tuple[TileSettings, list[str]]:
+def sweep(key: Key, task: Task, deadline: float) -> tuple[TileSettings, list[str]]:
     """Returns the best tiles, and a line of log for each candidate.
 
     No batch of candidates starts unless it should end by `deadline`, a `time.time()`.
     """
-    search = _Search(backend, Workload(task.shape, task.dtype, current_device()))
+    search = _Search(key, Workload(task.shape, task.dtype, current_device()))
     # Compiling takes most of the time, so a batch is what the cores can compile together.
     size = min(os.cpu_count() or 1, _MOST_THREADS) if search.work.x.is_cuda else 1
     last_batch = 0.0
@@ -68,12 +62,11 @@ def sweep(backend: str, task: Task, deadline: float) -> tuple[TileSettings, list
 
 
 class _Search:
-    def __init__(self, backend: str, work: Workload) -> None:
-        self.backend, self.work = backend, work
-        self.module = importlib.import_module(f"moe_plugin.backends.{backend}.tiles")
-        kernels, loaded = load(backend, work.problem)
-        assert loaded.key is not None, "only backends that have tiles are swept"
-        self.arch, self.best = loaded.key.arch, loaded.tiles
+    def __init__(self, key: Key, work: Workload) -> None:
+        self.backend, self.arch, self.work = key.backend, key.arch, work
+        self.module = importlib.import_module(f"moe_plugin.backends.{key.backend}.tiles")
+        kernels: Any = select_backend(key.backend, work.problem).kernels
+        self.original, self.best = kernels, kernels.tiles
         self.tried: set[Change] = set()
         self.log: list[str] = []
         # Skewed counts have the partial tiles and the empty experts on which tiles go wrong.
@@ -135,7 +128,9 @@ class _Search:
         return self.module.fault(self.arch, self.work.problem, tiles) is None
 
     def _kernels(self, change: Change) -> Kernels:
-        return load(self.backend, self.work.problem, self.best._replace(**dict(change)))[0]
+        template = copy.copy(self.original)
+        template.tiles = self.best._replace(**dict(change))
+        return template.resized(template.problem, template.num_sms)  # which binds them anew
 
     def _run(self, kernels: Kernels, counts: Tensor, gemms: tuple[str, ...]) -> dict:
         return kernel_step(kernels, self.work, counts, unmarked, gemms, self.reference)
@@ -147,16 +142,12 @@ class _Search:
         given = {name: rows[:256] for name, rows in self.reference.items()}
         counts = torch.zeros_like(few.balanced.device)
 
-        def run(kernels: Kernels, change: Change) -> None:
+        def run(change: Change) -> None:
             with contextlib.suppress(Exception):  # `_check` will report the same error.
-                kernel_step(kernels, few, counts, unmarked, _gemms(change), given)
+                kernel_step(self._kernels(change), few, counts, unmarked, _gemms(change), given)
 
-        loaded = {}
-        for change in batch:
-            with contextlib.suppress(Exception):
-                loaded[change] = self._kernels(change)
         with ThreadPoolExecutor(len(batch)) as pool:
-            list(pool.map(run, loaded.values(), loaded))
+            list(pool.map(run, batch))
 
     def _check(self, change: Change) -> None:
         self.work.zero_grads()
