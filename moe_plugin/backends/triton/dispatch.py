@@ -1,6 +1,7 @@
 """Starts kernels: through Triton's own dispatch or, in a fraction of its time, directly."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,36 +11,32 @@ from packaging.version import Version
 from torch import Tensor
 
 from moe_plugin.backends.gpu.slots import ALIGNMENT
-from moe_plugin.backends.triton.context import ensure_context
 from moe_plugin.backends.triton.descriptors import Descriptor
 from moe_plugin.backends.triton.kernel import Kernel
 
-# The last release with which tests/backends/test_triton_dispatch.py has passed.
+# The last release with which tests/backends/triton/test_dispatch.py has passed.
 _LAST_KNOWN_TRITON = (3, 9)
+_thread = threading.local()
 
 
 class Dispatch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._gpu = device if device.type == "cuda" else -1  # which `torch.cuda` takes for none
 
     def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
-        with self._on_device():
+        # Triton launches on the current device, which need not be the layer's.
+        with torch.cuda.device(self._gpu):
+            self._bind_context()
             kernel.function[(programs,)](*kernel.operands(args), **kernel.constants)
 
-    def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the current device, which need not be the layer's."""
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+    def _bind_context(self) -> None:
+        """Triton needs a CUDA context to encode descriptors, and autograd's thread may have none.
 
-
-class NvidiaDispatch(Dispatch):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._index = device.index or 0
-
-    def launch(self, kernel: Kernel, programs: int, args: Sequence[Any]) -> None:
-        with self._on_device():
-            ensure_context(self._index)
-            super().launch(kernel, programs, args)
+        Unlike a device guard, `set_device` binds one even if the device is current already.
+        """
+        torch.cuda.set_device(self._gpu)
+        _thread.has_context = True
 
 
 class _Form(NamedTuple):
@@ -51,7 +48,7 @@ class _Form(NamedTuple):
     after: tuple[Any, ...]
 
 
-class DirectDispatch(NvidiaDispatch):
+class DirectDispatch(Dispatch):
     """Triton chooses and compiles each form of a kernel, and this remembers the choice.
 
     The key holds all that the choice depends on: the kernel with its constants, the type of each
@@ -60,6 +57,7 @@ class DirectDispatch(NvidiaDispatch):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._index = device.index or 0
         self._forms: dict[tuple[Any, ...], _Form] = {}
 
     @functools.cached_property
@@ -71,7 +69,8 @@ class DirectDispatch(NvidiaDispatch):
         if _is_profiled() or self._driver.get_current_device() != self._index:
             super().launch(kernel, programs, args)
             return
-        ensure_context(self._index)
+        if not hasattr(_thread, "has_context"):
+            self._bind_context()
         operands = kernel.operands(args)
         types = tuple(map(type, operands))
         facts = [kernel, types]
@@ -88,11 +87,10 @@ class DirectDispatch(NvidiaDispatch):
 
 
 def dispatch_for(arch: str, device: torch.device) -> Dispatch:
+    is_known = Version(triton.__version__).release[:2] <= _LAST_KNOWN_TRITON
     # On AMD, Triton also specialises on the size of each tensor's storage.
-    if triton.knobs.runtime.interpret or not arch.startswith("sm_"):
-        return Dispatch(device)
-    known = Version(triton.__version__).release[:2] <= _LAST_KNOWN_TRITON
-    return (DirectDispatch if known else NvidiaDispatch)(device)
+    is_direct = is_known and arch.startswith("sm_") and not triton.knobs.runtime.interpret
+    return (DirectDispatch if is_direct else Dispatch)(device)
 
 
 def _is_profiled() -> bool:

@@ -74,11 +74,11 @@ def engine_of(name: str, work: Workload) -> Engine:
 
 
 def _undirected(work: Workload) -> Engine:
-    from moe_plugin.backends.triton.dispatch import DirectDispatch, NvidiaDispatch
+    from moe_plugin.backends.triton.dispatch import DirectDispatch, Dispatch
 
     engine: Any = load_backend("triton", work.problem, Needs(), named=True)[0]
     if isinstance(engine.kernels.dispatch, DirectDispatch):
-        engine.kernels.dispatch = NvidiaDispatch(work.device)
+        engine.kernels.dispatch = Dispatch(work.device)
     return engine
 
 

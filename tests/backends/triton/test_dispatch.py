@@ -242,7 +242,7 @@ def test_what_the_key_cannot_hold_is_refused_or_left_to_triton(outcomes):
     [
         ("sm_90", "3.6.0", "DirectDispatch"),
         ("sm_80", "3.9.1+git", "DirectDispatch"),
-        ("sm_90", "3.99.0", "NvidiaDispatch"),
+        ("sm_90", "3.99.0", "Dispatch"),
         ("gfx942", "3.6.0", "Dispatch"),
     ],
 )
