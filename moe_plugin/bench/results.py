@@ -10,6 +10,7 @@ import torch
 
 from moe_plugin import __version__
 from moe_plugin.backends import BACKEND_CHOICES
+from moe_plugin.bench.model import ModelChoice
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Timed
 from moe_plugin.installed import version_on_record
@@ -30,11 +31,12 @@ class Task:
     repeats: int
     backends: list[str] | None = None  # None for all that can run
     peers: list[str] | None = None
-    config: Path | None = None
+    model: ModelChoice | None = None  # that the shape comes from
     fp8: str | None = None  # the recipe of the contestants whose names end in `FP8_SUFFIX`
     layout: str = "stacked"  # of our contestants' parameters
     fp32_router: bool = True  # If not, a whole layer's router computes in `dtype`.
     ranks: int = 1  # each of which has the shape's experts and, on average, its rows
+    top_k: int | None = None  # the model's
 
 
 @dataclass

@@ -28,6 +28,7 @@ class Workload:
     """All contestants read `weights`. Their gradients are checked in the fp32 `main_grads`."""
 
     fp32_router = True
+    top_k: int | None = None
     _is_collecting = False
 
     def __init__(

@@ -8,16 +8,19 @@ import math
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.backends.fp8 import BLOCKWISE
 from moe_plugin.bench.contestants import LAYER_PEERS, PEERS, PEERS_ON_RANKS
+from moe_plugin.bench.model import ModelChoice, read_model
 from moe_plugin.bench.results import Task
-from moe_plugin.bench.run import MODES, call_in, run_benchmark
-from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, shape_named
+from moe_plugin.bench.run import MODES, run_benchmark
+from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, Shape, shape_named
 from moe_plugin.bench.worker import Rank, Worker
+from moe_plugin.cli.model import add_model_arguments, chosen_model, launched_ranks
 from moe_plugin.errors import SettingError, require_positive_int
 from moe_plugin.layer.grouped_linear import LAYOUTS
 
@@ -33,19 +36,20 @@ _CLONE = Path(__file__).parents[2]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
     sizes = parser.add_mutually_exclusive_group()
     sizes.add_argument(
         "--shape",
         nargs="+",
         help=f"{', '.join(SHAPES)}, or HxFxExR; default: the models on a GPU, tiny on a CPU",
     )
-    sizes.add_argument("--config", type=Path, help="take the shape from this training YAML")
+    sizes.add_argument("--config", metavar="MODEL", help="another way to name the MODEL")
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--mode",
         choices=MODES,
         default="experts",
-        help="the experts alone (default), a whole MoELayer, a whole training step of --config, "
+        help="the experts alone (default), a whole MoELayer, a whole training step of MODEL, "
         "or the host's work over a driver that launches nothing",
     )
     what.add_argument(
@@ -84,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
-    if _ranks() > 1:
+    if launched_ranks() > 1:
         return _run_as_a_rank(options)
     worker = Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)
     driver = _idle_driver() if options.mode == "host" else contextlib.nullcontext()
@@ -95,11 +99,6 @@ def run(options: argparse.Namespace) -> int:
 
             return int(not run_tuning(worker, tasks, options.tune, options.output))
         return int(not run_benchmark(worker, options.mode, tasks, options.output, options.chart))
-
-
-def _ranks() -> int:
-    """That torchrun has started."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def _run_as_a_rank(options: argparse.Namespace) -> int:
@@ -125,10 +124,11 @@ def _idle_driver() -> contextlib.AbstractContextManager[None]:
 
 
 def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
-    dtype, fp8 = torch.bfloat16, None
-    if options.config is not None:
-        shape, dtype, fp8 = worker.call(call_in, "step", "config_shape", options.config)
-        shapes = {options.config.stem: shape}
+    dtype, fp8, top_k = torch.bfloat16, None, None
+    if (model := chosen_model(options)) is not None:
+        shape, top_k, dtype, fp8 = worker.call(_share_of, model, launched_ranks())
+        path = Path(model.name)
+        shapes = {path.stem if path.suffix in (".yaml", ".yml") else model.name: shape}
     else:
         on_gpu = torch.cuda.is_available()
         names = options.shape or [name for name in SHAPES if (name != "tiny") == on_gpu]
@@ -146,38 +146,56 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
     backends, peers = (
         names and [*dict.fromkeys(names)] for names in (options.backend, options.peer)
     )
-    rest = options.config, fp8, options.layout or "stacked", not options.narrow_router, _ranks()
+    common: dict[str, Any] = {
+        "model": model,
+        "fp8": fp8,
+        "layout": options.layout or "stacked",
+        "fp32_router": not options.narrow_router,
+        "ranks": launched_ranks(),
+        "top_k": top_k,
+    }
     return [
-        Task(name, shape, dtype, options.repeats, backends, peers, *rest)
+        Task(name, shape, dtype, options.repeats, backends, peers, **common)
         for name, shape in shapes.items()
     ]
+
+
+def _share_of(choice: ModelChoice, ranks: int) -> tuple[Shape, int, torch.dtype, str | None]:
+    """Runs in the worker, because it imports Megatron or transformers."""
+    model = read_model(choice, ranks)
+    return *model.share(ranks), model.dtype, model.options.fp8
 
 
 def _check(options: argparse.Namespace) -> None:
     """Before anything slow starts."""
     require_positive_int("--repeats", options.repeats)
     allowed, where = _PEERS_BY_MODE[options.mode], ""
-    if _ranks() > 1:
+    if (ranks := launched_ranks()) > 1:
         allowed, where = PEERS_ON_RANKS, " on several ranks"
-        if options.mode != "layer" or options.config:
+        if options.mode != "layer":
             raise SettingError(
-                f"WORLD_SIZE={_ranks()}, but only --mode layer with --shape runs on several "
-                "ranks; use those, or start one process."
+                f"WORLD_SIZE={ranks}, but only --mode layer runs on several ranks; use that, or "
+                "start one process."
             )
+    if (model := chosen_model(options)) and options.shape:
+        raise SettingError(f"{model.name} and --shape both give the sizes; leave one out.")
     for peer in options.peer or ():
         if peer not in allowed:
             raise SettingError(
                 f"--mode {options.mode} has no --peer {peer}{where}; use {', '.join(allowed)}."
             )
-    if options.mode == "step" and (options.config is None or options.dtype):
+    if options.mode == "step" and (
+        not model or model.is_for_transformers or options.dtype or model.ep or model.tokens
+    ):
+        source = model.name if model and model.is_for_transformers else "FOLDER"
         raise SettingError(
-            "--mode step takes its model and its dtype from a training YAML; pass --config "
-            "configs/tiny.yaml or your own, and no --dtype."
+            "--mode step takes everything from a training config, and no --dtype, --ep or "
+            f"--tokens; name one, such as `tiny` or `finetune training.init_from={source}`."
         )
     if options.layout and (options.mode == "step" or options.tune is not None):
         raise SettingError(
             "--layout does not apply to --tune, whose tiles serve both layouts, or to --mode step, "
-            "which follows its --config; leave it out."
+            "which follows its config; leave it out."
         )
     if options.narrow_router and options.mode != "layer":
         raise SettingError(

@@ -5,7 +5,6 @@ import json
 import logging
 import platform
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +12,11 @@ import torch
 import moe_plugin
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend, preference
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.gpu.self_check import is_on as self_check_is_on
 from moe_plugin.backends.interface import Problem
+from moe_plugin.bench.model import Model, ModelChoice, read_model
+from moe_plugin.cli.model import add_model_arguments, chosen_model
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import quoted
 from moe_plugin.installed import installed_te, version_on_record
@@ -26,9 +26,7 @@ _TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config", nargs="?", type=Path, help="a training YAML (default: a typical bf16 layer)"
-    )
+    add_model_arguments(parser, tokens=False)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -38,11 +36,13 @@ def run(options: argparse.Namespace) -> int:
     logging.getLogger("moe_plugin.backends").setLevel(logging.ERROR)  # the table says it all
     device = default_device()
     device = torch.device("cuda", 0) if device.type == "cuda" else device
-    if options.config:
-        problem, needs, implementation = _configured_layer(options.config, device)
+    if choice := chosen_model(options):
+        model = _read(choice)
+        problem, needs, implementation = model.problem(device), model.needs, model.transformer_impl
     else:
         problem = Problem(8, 2048, 768, Activation.named("swiglu"), torch.bfloat16, device)
-        needs, implementation = Needs(), "local" if find_stack().no_te else "transformer_engine"
+        needs, implementation = Needs(), None
+    implementation = implementation or ("local" if find_stack().no_te else "transformer_engine")
     self_check = self_check_is_on()
     verdicts = {name: _verdict(name, problem, needs) for name in BACKENDS}
     order, why = preference(problem)
@@ -60,30 +60,13 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _configured_layer(path: Path, device: torch.device) -> tuple[Problem, Needs, str]:
-    """One rank's experts, and the layers around them."""
+def _read(choice: ModelChoice) -> Model:
     from moe_plugin.training.config import load_config
 
-    config = load_config(path)
-    prepare_for_megatron()
-    from moe_plugin.megatron import settings
-    from moe_plugin.training.config.saved_runs import megatron_config_of_run
-
-    megatron = megatron_config_of_run(config)
-    model = megatron.transformer
-    problem = Problem(
-        model.num_moe_experts // model.expert_model_parallel_size,
-        model.moe_latent_size or model.hidden_size,
-        model.moe_ffn_hidden_size // model.expert_tensor_parallel_size,
-        Activation.named(*settings.activation_options(model).values()),
-        model.params_dtype,
-        device,
-        Recipe.named(megatron.experts_fp8),
-        settings.interleave_size(model),
-    )
-    delay = config.experts.delay_wgrad or settings.megatron_runs_wgrad(model)
-    needs = Needs(model.add_bias_linear, delay, model.deterministic_mode)
-    return problem, needs, model.transformer_impl
+    if not choice.is_for_transformers:
+        load_config(choice.name, choice.overrides)  # A typo shows before Megatron is imported.
+        prepare_for_megatron()
+    return read_model(choice)
 
 
 def _verdict(name: str, problem: Problem, needs: Needs) -> dict[str, Any]:

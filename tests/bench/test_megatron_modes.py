@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-import yaml
 from torch.nn.modules.module import register_module_forward_hook
 
 from moe_plugin.bench.contestants.stock import stacked_place
+from moe_plugin.bench.model import ModelChoice
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import call_in
 from moe_plugin.bench.shapes import SHAPES, Shape
@@ -18,16 +18,12 @@ from moe_plugin.cli import bench
 from moe_plugin.errors import SettingError
 from tests.support import oracle
 from tests.support.ranks import RankError, on_ranks
-from tests.support.training import ROOT
 
 
-def config_with(folder, **sections):
-    config = yaml.safe_load((ROOT / "configs" / "tiny.yaml").read_text())
-    config["training"] |= {"micro_batch_size": 2, "global_batch_size": 2}
-    for name, values in sections.items():
-        config[name] |= values
-    (path := folder / "config.yaml").write_text(yaml.safe_dump(config))
-    return path
+def tiny_with(*overrides):
+    return ModelChoice(
+        "tiny", ("training.micro_batch_size=2", "training.global_batch_size=2", *overrides)
+    )
 
 
 def race(module, peers=None, config=None):
@@ -99,17 +95,17 @@ def test_rivals_race_behind_the_same_router_and_we_in_the_layout_asked_for():
 @pytest.mark.parametrize(
     "layout", ["stacked", pytest.param("per_expert", marks=pytest.mark.exhaustive)]
 )
-def test_a_whole_step_starts_from_megatrons_weights(tmp_path, layout):
-    config = config_with(tmp_path, experts={"layout": layout}, model={"init_method_std": 0.2})
+def test_a_whole_step_with_masked_documents_starts_from_megatrons_weights(layout):
+    config = tiny_with(
+        f"experts.layout={layout}", "model.init_method_std=0.2", "data.mask_documents=true"
+    )
     ours, stock = race("step", config=config)
     assert ours.relative_error < 1e-5
     assert ours.speedup == {"sequential": stock.step_ms / ours.step_ms}
 
 
-def test_a_configs_shape_is_one_ranks_share(tmp_path):
-    config = config_with(tmp_path, model={"expert_model_parallel_size": 4, "bf16": True})
-    [found] = on_ranks(1, call_in, "step", "config_shape", config)
-    assert found == (Shape(64, 64, num_experts=2, rows=2 * 64 * 2, bias=True), torch.bfloat16, None)
+def test_a_whole_step_is_refused_for_several_ranks():
+    config = tiny_with("model.expert_model_parallel_size=4")
     with pytest.raises(RankError, match=r"one rank, but model\.expert_model_parallel_size=4"):
         race("step", config=config)
 

@@ -8,6 +8,7 @@ from moe_plugin import GroupedMLP
 from moe_plugin.backends import _LOADERS, UnavailableError
 from moe_plugin.cli import main
 from tests.support.cases import DEVICE
+from tests.support.families import tiny_config
 
 
 @pytest.fixture
@@ -51,3 +52,10 @@ def test_bad_input(doctor, monkeypatch):
     assert "Cannot read absent.yaml" in doctor("absent.yaml", status=2).err
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "no")
     assert "MOE_PLUGIN_SELF_CHECK='no' is not valid; use 0 or 1" in doctor(status=2).err
+
+
+def test_a_transformers_folder_is_judged_as_one_ranks_share(doctor, tmp_path):
+    tiny_config("gpt_oss").save_pretrained(tmp_path)
+    layer = json.loads(doctor(str(tmp_path), "--ep", "2", "--json").out)["layer"]
+    wanted = {"num_experts": 2, "hidden_size": 32, "ffn_hidden_size": 64, "bias": True}
+    assert layer.items() >= (wanted | {"activation": "quick_geglu", "clamp": 7.0}).items()

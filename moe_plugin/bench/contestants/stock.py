@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
 from moe_plugin.bench.results import FP8_SUFFIX, backend_of, uses_grad
@@ -19,6 +20,8 @@ from moe_plugin.errors import SettingError
 
 STOCK = ("sequential", "te_grouped", "te_op_fuser")
 STOCK_DISPATCHER = "megatron_dispatcher"  # our experts, without fused routing
+_FUNCTIONS = {"tanh_gelu": "fast_gelu", "situ": "silu"}  # Megatron's, where ours has another name
+_SOFTCAP = "activation_func_tanh_clamp_scale"
 
 
 def stock_experts(name: str, work: Workload) -> Experts:
@@ -30,7 +33,7 @@ def stock_experts(name: str, work: Workload) -> Experts:
 
 
 def top_k(work: Workload) -> int:
-    return min(max(work.shape.num_experts * world_size() // 4, 1), 8)
+    return work.top_k or min(max(work.shape.num_experts * world_size() // 4, 1), 8)
 
 
 def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
@@ -101,7 +104,7 @@ def _config(name: str, work: Workload) -> Any:
     """Every fusion that Megatron has for this layer on this machine is on."""
     from megatron.core.transformer import TransformerConfig
 
-    from moe_plugin.megatron.settings import ACTIVATION_FUNCS
+    from moe_plugin.megatron.settings import ACTIVATION_FUNCS, activation_options
 
     shape, activation = work.shape, work.problem.activation
     on_gpu, grouped = work.device.type == "cuda", name in ("te_grouped", "te_op_fuser")
@@ -109,12 +112,14 @@ def _config(name: str, work: Workload) -> Any:
         shape.bias or shape.clamp or shape.linear_offset
     )
     apex = on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
-    options = {}
+    options: dict[str, Any] = {}
+    if activation.gate_softcap and hasattr(TransformerConfig, _SOFTCAP):
+        options = {_SOFTCAP: activation.gate_softcap, f"{_SOFTCAP}_linear": activation.up_softcap}
     if name == "te_op_fuser":
         if not hasattr(TransformerConfig, "use_transformer_engine_op_fuser"):
             raise SettingError("te_op_fuser needs megatron-core 0.18 or later; leave it out.")
         options["use_transformer_engine_op_fuser"] = True
-    return TransformerConfig(
+    config = TransformerConfig(
         num_layers=1,
         num_attention_heads=1,
         hidden_size=shape.hidden_size,
@@ -122,7 +127,7 @@ def _config(name: str, work: Workload) -> Any:
         moe_ffn_hidden_size=shape.ffn_hidden_size,
         num_moe_experts=shape.num_experts * world_size(),
         expert_model_parallel_size=world_size(),
-        activation_func=ACTIVATION_FUNCS[activation.function],
+        activation_func=ACTIVATION_FUNCS[_FUNCTIONS.get(activation.function, activation.function)],
         gated_linear_unit=activation.gated,
         activation_func_clamp_value=shape.clamp,
         glu_linear_offset=shape.linear_offset,
@@ -142,3 +147,6 @@ def _config(name: str, work: Workload) -> Any:
         gradient_accumulation_fusion=grouped or apex,
         **options,
     )
+    if Activation.named(*activation_options(config).values()) != activation:
+        raise SettingError(f"This release of Megatron has no {activation.name} activation.")
+    return config

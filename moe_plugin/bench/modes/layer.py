@@ -27,7 +27,7 @@ def race(task: Task) -> list[Result]:
     stock.start_megatron()  # which gives each rank its GPU
     seed = distributed.get_rank()
     work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout, seed)
-    work.fp32_router = task.fp32_router
+    work.fp32_router, work.top_k = task.fp32_router, task.top_k
     if task.shape.rows % (top_k := stock.top_k(work)):
         raise SettingError(
             f"--mode layer routes each token of {task.name} to {top_k} experts, but it has "

@@ -1,8 +1,7 @@
-"""A training config's own shape, and its whole training step on one rank."""
+"""A training config's whole training step on one rank."""
 
 import dataclasses
 import functools
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,14 +9,12 @@ from torch import Tensor
 from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import stock
 from moe_plugin.bench.results import Result, Task, compare, current_device
-from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import TOLERANCES, checked_error
 from moe_plugin.errors import SettingError
-from moe_plugin.megatron.settings import activation_options
 from moe_plugin.training import ranks
-from moe_plugin.training.config import Config, load_config
+from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import build_megatron_config
 from moe_plugin.training.config.sections import ExpertsSection
 from moe_plugin.training.model import build_model, build_optimizer
@@ -26,27 +23,9 @@ from moe_plugin.training.step import mean_loss, update
 _PARALLEL = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
 
 
-def config_shape(path: Path) -> tuple[Shape, torch.dtype, str | None]:
-    """One rank's share of a micro-batch, if the router is balanced, and its precision."""
-    config = load_config(path)
-    megatron = build_megatron_config(config)
-    model = megatron.transformer
-    split, ranks_of_experts = model.expert_tensor_parallel_size, model.expert_model_parallel_size
-    tokens = config.training.micro_batch_size * config.data.sequence_length
-    shape = Shape(
-        model.moe_latent_size or model.hidden_size,
-        model.moe_ffn_hidden_size // split,
-        model.num_moe_experts // ranks_of_experts,
-        tokens * model.moe_router_topk * split // model.tensor_model_parallel_size,
-        **activation_options(model),
-        bias=model.add_bias_linear,
-    )
-    return shape, model.params_dtype, megatron.experts_fp8
-
-
 def race(task: Task) -> list[Result]:
-    assert task.config is not None, "the command line demands it"
-    config, device = load_config(task.config), current_device()
+    assert task.model is not None, "the command line demands it"
+    config, device = task.model.training_config(), current_device()
     for name in (f"{kind}_parallel_size" for kind in _PARALLEL):
         if (size := config.model.get(name)) not in (None, 1):
             raise SettingError(f"--mode step runs on one rank, but model.{name}={size}; make it 1.")
@@ -126,12 +105,15 @@ def _random_batches(config: Config, vocab_size: int) -> list[dict[str, Tensor]]:
     count = max((config.training.global_batch_size or size) // size, 1)
     generator, device = torch.Generator().manual_seed(0), current_device()
     texts = torch.randint(vocab_size, (count, size, length + 1), generator=generator).to(device)
+    starts = sorted({*range(0, size * length + 1, length), length // 2})
+    bounds = torch.tensor(starts, dtype=torch.int32, device=device)  # One sample has two documents.
     return [
         {
             "tokens": text[:, :-1].contiguous(),
             "labels": text[:, 1:].contiguous(),
             "position_ids": torch.arange(length, device=device).repeat(size, 1),
             "loss_mask": torch.ones(size, length, device=device),
+            **({"bounds": bounds} if config.data.mask_documents else {}),
         }
         for text in texts
     ]

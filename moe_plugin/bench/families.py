@@ -1,0 +1,145 @@
+"""Finds a model's experts in transformers, by building the model with no weights."""
+
+import copy
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_plugin.bench.shapes import Shape
+from moe_plugin.errors import SettingError
+from moe_plugin.transformers import register
+from moe_plugin.transformers.activation import Match, match_activation
+from moe_plugin.transformers.coverage import NAME
+
+_REMEDY = (
+    "name a transformers folder, its config.json, a model on the Hugging Face Hub as OWNER/NAME, "
+    "a recipe or a training YAML."
+)
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+class Found(NamedTuple):
+    experts: Any  # on the meta device
+    top_k: int
+    layers: int
+    dtype: torch.dtype
+
+
+def read(name: str) -> Found:
+    """If the model has MoE layers of several sizes, return the size that most of them have."""
+    model = _skeleton(name, config := _config(name))
+    by_size = defaultdict(list)
+    for path, module in model.named_modules():
+        if hasattr(module, "is_transposed"):  # which the registry's decorator sets
+            by_size[module.down_proj.shape].append(path)
+    if not by_size:
+        has_experts = any("expert" in path for path, _ in model.named_modules())
+        what = "experts that bypass transformers' registry" if has_experts else "no MoE layer"
+        raise SettingError(
+            f"{name} is a {config.model_type} model with {what}, so the plugin cannot run it; "
+            "name a mixture of experts such as Qwen3-MoE, Mixtral, gpt-oss or DeepSeek-V3."
+        )
+    paths = max(by_size.values(), key=len)
+    experts = model.get_submodule(paths[0])
+    block = model.get_submodule(paths[0].rpartition(".")[0])
+    dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+    return Found(experts, _top_k(name, block, experts), len(paths), dtype)
+
+
+def shape_of(experts: Any, rows: int) -> Shape:
+    """Experts that the plugin cannot run are refused, as they would be at their first call."""
+    count, hidden, width = _sizes(experts)
+    with torch.device("meta"):
+        batch = torch.empty(1, hidden), torch.empty(1, 1, dtype=torch.long), torch.empty(1, 1)
+    switched(experts, NAME).float()(*batch)
+    return Shape(
+        hidden, width, count, rows, **activation_of(experts).options, bias=experts.has_bias
+    )
+
+
+def activation_of(experts: Any) -> Match:
+    match = match_activation(experts, _sizes(experts)[2])
+    assert match is not None, "`shape_of` refuses any other"
+    return match
+
+
+def switched(experts: Any, implementation: str) -> Any:
+    """A copy of experts that have no weights yet."""
+    register()
+    experts = copy.deepcopy(experts)
+    experts.config._experts_implementation = implementation
+    return experts
+
+
+def _sizes(experts: Any) -> torch.Size:
+    """E, H and F."""
+    return (experts.down_proj.mT if experts.is_transposed else experts.down_proj).shape
+
+
+def _config(name: str) -> Any:
+    import transformers
+
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise SettingError(
+            f"transformers {transformers.__version__} has no registry of experts, so {name} "
+            "cannot be read; pip install 'transformers>=5'."
+        )
+    path = Path(name).expanduser()
+    path = (path / "config.json" if path.is_dir() else path) if path.exists() else _download(name)
+    if not os.path.isfile(path):
+        raise SettingError(f"{name} holds no config.json; {_REMEDY}")
+    try:
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # Its validators raise types of their own.
+        raise _refusal(name, error) from error
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # Its HTTP client raises types of its own.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise SettingError(
+            f"{name} is no file or folder here, and the Hugging Face Hub does not give its "
+            f"config.json ({cause}); {_REMEDY}"
+        ) from error
+
+
+def _skeleton(name: str, config: Any) -> Any:
+    import transformers
+
+    # Some families, such as those with several modalities, have no entry in `AutoModel`.
+    named = (getattr(transformers, kind, None) for kind in config.architectures or ())
+    kind = None if type(config) in transformers.MODEL_MAPPING else next(filter(None, named), None)
+    try:
+        with torch.device("meta"):
+            if kind is not None:
+                return kind(config)
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+    except Exception as error:  # A model fails on a bad config in any way.
+        raise _refusal(name, error) from error
+
+
+def _refusal(name: str, error: Exception) -> SettingError:
+    cause = " ".join(str(error).strip().partition("\n\n")[0].split()).partition(". ")[0].rstrip(".")
+    return SettingError(
+        f"transformers cannot build {name} with its own code ({cause}); correct the config.json, "
+        "upgrade transformers, or describe the model in a training YAML."
+    )
+
+
+def _top_k(name: str, block: Any, experts: Any) -> int:
+    """The router knows best, as a config may have one value for each layer."""
+    of_modules = [getattr(module, "top_k", None) for module in block.modules()]
+    for value in (*of_modules, *(getattr(experts.config, key, None) for key in _TOP_K_KEYS)):
+        if isinstance(value, int) and 0 < value <= len(experts.down_proj):
+            return value
+    raise SettingError(
+        f"{name} does not say how many of its {len(experts.down_proj)} experts a token goes to; "
+        "set num_experts_per_tok in its config.json."
+    )
