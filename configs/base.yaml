@@ -1,4 +1,5 @@
-# What the recipes share. It is no model: a config names it as its `base`, and adds the sizes.
+# The settings that the recipes share. This file defines no model. To use it, write `base: base`
+# in your own config, and add the model's sizes.
 
 model:
   bf16: true
@@ -27,7 +28,7 @@ ddp:
   overlap_param_gather: true
 
 data:
-  blend: null # required: the files that `moe-plugin prepare` wrote
+  blend: null # Required: the prefix of your data, such as one from `moe-plugin prepare`.
   validation: 0.01
   sequence_length: 4096
 

@@ -1,11 +1,13 @@
-# DeepSeek-V3 (github.com/deepseek-ai/DeepSeek-V3, arXiv 2412.19437), for 512 GPUs or a multiple:
-# latent attention, a shared expert, sigmoid routing within groups, balancing by bias, and FP8.
+# DeepSeek-V3, sized for 512 GPUs or a multiple. It has latent attention, a shared expert, grouped
+# sigmoid routing, load balancing by an expert bias, and FP8.
+# Sources: github.com/deepseek-ai/DeepSeek-V3 and arXiv 2412.19437.
 #
-# Where it departs:
+# Differences from the published model and its training:
 # - There is no multi-token prediction.
 # - Only the routed experts compute in FP8.
-# - Sequences have 4,096 tokens, the batch is constant, the learning rate follows one cosine, and
-#   the pipeline is Megatron's.
+# - Sequences have 4,096 tokens, the batch size is constant, and the learning rate follows a single
+#   cosine.
+# - The pipeline schedule is Megatron's.
 
 base: base.yaml
 
@@ -28,13 +30,13 @@ model:
   qk_head_dim: 128
   qk_pos_emb_head_dim: 64
   v_head_dim: 128
-  qk_layernorm: true # of the two latents
+  qk_layernorm: true # Normalises the query and key-value latents.
 
   position_embedding_type: yarn
   yarn_rotary_scaling_factor: 40
   yarn_mscale_all_dim: 1.0
 
-  # Three dense layers, then 58 with experts.
+  # The first three layers are dense, and the other 58 have experts.
   ffn_hidden_size: 18432
   moe_layer_freq: [
     0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,

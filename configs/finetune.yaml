@@ -1,5 +1,6 @@
-# Goes on training a published model. It is no model: name one as training.init_from, and split it
-# over your GPUs with model.expert_model_parallel_size and the like. --dry-run says whether it fits.
+# Continues the pre-training of a published model on plain text. This file defines no model, so name
+# one with training.init_from. Split it over your GPUs with model.expert_model_parallel_size and
+# model.pipeline_model_parallel_size, and use --dry-run to estimate the memory.
 
 optimizer:
   lr: 2.0e-5
@@ -14,7 +15,7 @@ ddp:
   overlap_param_gather: true
 
 data:
-  blend: null # required: the files that `moe-plugin prepare` wrote
+  blend: null # Required: the prefix of your data, such as one from `moe-plugin prepare`.
   validation: 0.01
   sequence_length: 4096
   mask_documents: true

@@ -1,15 +1,15 @@
-# gpt-oss-20b (github.com/openai/gpt-oss), for 16 GPUs or a multiple: biases, a clamped GLU,
-# attention sinks, a sliding window and YaRN. The experts delay their weight gradients.
+# gpt-oss-20b, sized for 16 GPUs or a multiple. It has biases, a clamped GLU, attention sinks, a
+# sliding window and YaRN. Source: github.com/openai/gpt-oss.
 #
-# Where it departs:
-# - Sequences have 4,096 tokens, not 131,072.
-# - The experts are bf16, not MXFP4, and keep gate and linear rows apart, not interleaved.
-# - The balancing loss, the batch, the optimizer and the schedule are the base file's.
+# Differences from the published model and its training:
+# - Sequences have 4,096 tokens instead of 131,072.
+# - The experts are stored in bf16 instead of MXFP4, and their gate and up rows are not interleaved.
+# - The balancing loss, batch size, optimizer and schedule come from base.yaml.
 
 base: base.yaml
 
 experts:
-  delay_wgrad: true
+  delay_wgrad: true # Overlaps the experts' weight gradients with communication.
 
 model:
   vocab_size: 201088
@@ -18,9 +18,9 @@ model:
   num_attention_heads: 64
   num_query_groups: 8
   kv_channels: 64
-  softmax_type: learnable # a sink for each head
-  window_size: [127, 0] # 128 tokens with the current one,
-  window_attn_skip_freq: 2 # in every other layer
+  softmax_type: learnable # Each head has an attention sink.
+  window_size: [127, 0] # The window has 128 tokens, including the current one.
+  window_attn_skip_freq: 2 # Every second layer has full attention.
   add_bias_linear: true
 
   position_embedding_type: yarn

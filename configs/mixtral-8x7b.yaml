@@ -1,9 +1,9 @@
-# Mixtral-8x7B, for 32 GPUs or a multiple. Sizes are those of "Mixtral of Experts", arXiv 2401.04088.
+# Mixtral-8x7B, sized for 32 GPUs or a multiple. Source: "Mixtral of Experts", arXiv 2401.04088.
 #
-# Where it departs:
-# - Sequences have 4,096 tokens, not 32,768.
-# - The balancing loss, the batch, the optimizer and the schedule are the base file's. The paper
-#   gives none.
+# Differences from the published model and its training:
+# - Sequences have 4,096 tokens instead of 32,768.
+# - The balancing loss, batch size, optimizer and schedule come from base.yaml, because the paper
+#   does not give them.
 
 base: base.yaml
 

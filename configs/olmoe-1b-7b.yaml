@@ -1,11 +1,11 @@
-# OLMoE-1B-7B, for 8 GPUs or a multiple. Sizes, loss coefficients, batch and schedule are those of
-# github.com/allenai/OLMoE and arXiv 2409.02060.
+# OLMoE-1B-7B, sized for 8 GPUs or a multiple. The model's sizes, loss coefficients, batch size and
+# schedule come from github.com/allenai/OLMoE and arXiv 2409.02060.
 #
-# Where it departs:
-# - Megatron normalises queries and keys head by head, OLMoE across all heads at once.
-# - Megatron adds up the layers' router losses and OLMoE averages them, so these weigh more.
-# - Initial weights are not truncated, and output projections start smaller.
-# - Norms get no weight decay, and there is no annealing phase.
+# Differences from the published model and its training:
+# - Megatron normalises queries and keys per head, whereas OLMoE normalises across all heads.
+# - Megatron sums the layers' router losses and OLMoE averages them, so they are stronger here.
+# - The initial weights are not truncated, and the output projections start smaller.
+# - Norms have no weight decay, and there is no annealing phase.
 
 base: base.yaml
 
@@ -19,7 +19,7 @@ model:
   num_moe_experts: 64
   moe_ffn_hidden_size: 1024
   moe_router_topk: 8
-  moe_router_pre_softmax: true # the chosen probabilities are not renormalised
+  moe_router_pre_softmax: true # The top-k probabilities are not renormalised.
   moe_aux_loss_coeff: 0.01
   moe_z_loss_coeff: 0.001
 

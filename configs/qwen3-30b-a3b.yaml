@@ -1,8 +1,8 @@
-# Qwen3-30B-A3B, for 16 GPUs or a multiple. Sizes are those of huggingface.co/Qwen/Qwen3-30B-A3B.
+# Qwen3-30B-A3B, sized for 16 GPUs or a multiple. Source: huggingface.co/Qwen/Qwen3-30B-A3B.
 #
-# Where it departs:
+# Differences from the published model and its training:
 # - Sequences have 4,096 tokens throughout. The released model was extended to 32,768.
-# - The batch, the optimizer and the schedule are the base file's, not Qwen's.
+# - The batch size, optimizer and schedule come from base.yaml.
 
 base: base.yaml
 

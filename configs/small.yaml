@@ -1,4 +1,5 @@
-# 0.5 B parameters for one GPU of 24 GB, with room for GPT-2's tokenizer. It is no published model.
+# A model with 0.5 B parameters, sized for one GPU with 24 GB. Its vocabulary covers GPT-2's
+# tokenizer. It does not reproduce any published model.
 
 base: base.yaml
 
@@ -23,7 +24,7 @@ data:
 training:
   steps: 10_000
   output_dir: runs/small
-  micro_batch_size: 4 # leaves room for attention's scores, if there is no Transformer Engine
+  micro_batch_size: 4 # Small enough for unfused attention, without Transformer Engine.
   global_batch_size: 256
   lr_warmup_steps: 500
   eval_interval: 250

@@ -1,4 +1,5 @@
-# A small mixture of experts that learns Python's documentation, byte by byte, on two CPU cores.
+# A tiny mixture-of-experts model that trains on a CPU. It learns Python's language reference,
+# with one byte per token, so it needs no data or tokenizer.
 
 experts:
   backend: auto

@@ -131,9 +131,10 @@ def megatrons_names():
     return {*TransformerConfig.__dataclass_fields__, *re.findall(r"--[\w-]+", flags)}
 
 
-def documented(verdict):
+def documented_as_supported():
     page = (ROOT / "docs" / "megatron.md").read_text()
-    rows = re.findall(rf"^\| (`.*`) \| {verdict} \|", page, re.MULTILINE)
+    table = re.search("### Supported settings(.*?)###", page, re.DOTALL)[1]
+    rows = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
     return set(re.findall("`(.*?)`", " ".join(rows)))
 
 
@@ -141,7 +142,7 @@ def test_every_name_is_one_that_megatron_has():
     """A misspelt rule would never fire."""
     gone = {"moe_use_legacy_grouped_gemm"}
     if megatron_at_least("0.21"):
-        named = VERDICTS.keys() | documented("honoured")
+        named = VERDICTS.keys() | documented_as_supported()
         assert {name for name in named - megatrons_names() if not name.isupper()} == gone
     elif not megatron_at_least("0.17"):
         assert gone <= TransformerConfig.__dataclass_fields__.keys()
@@ -164,7 +165,7 @@ def test_the_table_has_every_setting_that_stock_experts_read():
         *("delay_offload_until_cuda_graph", "moe_router_topk", "bias_dropout_fusion"),
     }
     assert "activation_func" in read
-    assert read - incidental - VERDICTS.keys() - documented("honoured") == set()
+    assert read - incidental - VERDICTS.keys() - documented_as_supported() == set()
 
 
 @pytest.mark.parametrize(

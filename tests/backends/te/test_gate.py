@@ -132,7 +132,7 @@ def test_conditions(monkeypatch, case, reason):
 
 
 def test_the_docs_show_the_gates_table():
-    page = (ROOT / "docs" / "te.md").read_text()
+    page = (ROOT / "docs" / "development" / "selection.md").read_text()
     rows = [f"| {name} | {since} | `{probe}` |" for name, since, probe, _ in gate.FEATURES]
     assert "|---|\n" + "\n".join(rows) + "\n\n" in page
     assert f"at most {gate.MAX_EXPERTS} local experts" in page
