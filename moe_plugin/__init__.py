@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moe_plugin.switch import enable
 
 __all__ = ["GroupedMLP", "enable", "make_graphed", "routed_experts"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _HOMES = {
     "GroupedMLP": "layer.grouped_mlp",
     "enable": "switch",

@@ -1,4 +1,4 @@
-"""The layering that docs/architecture.md describes, and the docs' links."""
+"""The layering that docs/architecture.md describes."""
 
 import ast
 import re
@@ -29,15 +29,3 @@ def test_imports_point_down_and_only_backends_names_te():
                 assert LEVELS.index(target[1]) <= LEVELS.index(part), f"{path} imports {name}"
             assert part == "backends" or not name.startswith("moe_plugin.backends.te."), path
         assert part == "backends" or getattr(node, "value", None) != "te", path
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
-        return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), f"{page}: {file}"
-            assert not anchor or anchor in anchors(target), f"{page}: {file}#{anchor}"

@@ -1,4 +1,4 @@
-"""The README's four commands, from a published model and a text file to generated text."""
+"""The four commands of docs/weights.md, from a published model and a text file to generated text."""
 
 import os
 import re
@@ -15,8 +15,8 @@ from tests.support.ranks import on_ranks
 from tests.support.training import ROOT, read_metrics
 from tests.training.weights.support import command_here, publish, save_tokenizer
 
-README = (ROOT / "README.md").read_text()
-BLOCK = re.search(r"```sh\n(moe-plugin prepare.*?)```", README, re.DOTALL)[1]
+PAGE = (ROOT / "docs" / "weights.md").read_text()
+BLOCK = re.search(r"```sh\n(moe-plugin prepare.*?)```", PAGE, re.DOTALL)[1]
 PREPARE, TRAIN, EXPORT, GENERATE = BLOCK.replace("\\\n", "").splitlines()
 # A folder of this name takes the place of the model on the Hub.
 MODEL = "Qwen/Qwen3-30B-A3B"
@@ -85,7 +85,7 @@ def plan_in(folder, *arguments):
     return plan.ranks, plan.parameters.total, plan.stages
 
 
-def test_the_real_model_fits_the_gpus_that_the_readme_names(tmp_path):
+def test_the_real_model_fits_the_gpus_that_the_page_names(tmp_path):
     transformers.Qwen3MoeConfig(
         vocab_size=151936,
         hidden_size=2048,
@@ -101,7 +101,7 @@ def test_the_real_model_fits_the_gpus_that_the_readme_names(tmp_path):
     ).save_pretrained(tmp_path / MODEL)
     [(ranks, parameters, stages)] = on_ranks(1, plan_in, tmp_path, *shlex.split(TRAIN)[1:])
     assert parameters == 30_532_122_624
-    assert re.search(r"two nodes\S* of eight 80 GB GPUs", README)
+    assert re.search(r"two nodes\S* of eight 80 GB GPUs", PAGE)
     assert ranks == 2 * 8
     # A quarter stays free for what the estimate leaves out.
     assert bytes_without_te(stages) < 0.75 * 80 * 2**30
