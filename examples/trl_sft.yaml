@@ -1,6 +1,6 @@
 # Fine-tunes the experts of an MoE model on chat data with TRL and LoRA, on the fused kernels.
 #
-#   pip install 'moe_plugin[transformers]' trl peft
+#   pip install 'transformers>=5' trl peft
 #   moe-plugin run trl sft --config examples/trl_sft.yaml
 #
 # Any key can be given on the command line too, as in --model_name_or_path FOLDER.

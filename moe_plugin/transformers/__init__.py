@@ -30,7 +30,7 @@ def register() -> None:
     if int(transformers.__version__.split(".")[0]) < 5:
         raise SettingError(
             f"transformers {transformers.__version__} has no registry of experts; "
-            "pip install 'moe_plugin[transformers]'."
+            "pip install 'transformers>=5'."
         )
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS

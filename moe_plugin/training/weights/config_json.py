@@ -83,7 +83,7 @@ def with_defaults(family: Family, written: Json, path: Path) -> Json:
     if int(transformers.__version__.split(".")[0]) < 5:
         raise SettingError(
             f"transformers {transformers.__version__} is too old to map a model's config; "
-            "pip install 'moe_plugin[transformers]'."
+            "pip install 'transformers>=5'."
         )
     known = {*family.types, *family.fixed_config, *family.synonyms}
     given = {key: copy.deepcopy(value) for key, value in written.items() if key in known}

@@ -1,4 +1,4 @@
-"""The four commands of docs/weights.md, from a published model and a text file to generated text."""
+"""The commands of docs/weights.md, from a published model and a text file to generated text."""
 
 import os
 import re
