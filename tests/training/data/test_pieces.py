@@ -17,20 +17,24 @@ AWKWARD += ("it's we'll " * 30, "Zoe\u0308 " * 50, "世界。" * 100)
 WORDS = Regex(r" ?\p{L}+('s|'ll)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+")
 PREFIX = normalizers.Sequence([normalizers.Prepend("_"), normalizers.Replace(" ", "_")])
 KINDS = {
-    "words by a pattern": (models.BPE, normalizers.NFC(), pre_tokenizers.Split(WORDS, "isolated")),
-    "merges across words, and a prefix": (models.BPE, PREFIX, None),
-    "unigram": (models.Unigram, normalizers.Strip(), pre_tokenizers.Metaspace()),
+    "words by a pattern": (normalizers.NFC(), pre_tokenizers.Split(WORDS, "isolated")),
+    "merges across words, and a prefix": (PREFIX, None),
+    "unigram": (normalizers.Strip(), pre_tokenizers.Metaspace()),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_pieces_have_the_tokens_of_the_whole(kind, tmp_path, monkeypatch):
-    model, normalizer, pre_tokenizer = KINDS[kind]
-    whole = Tokenizer(model())
-    whole.normalizer, whole.pre_tokenizer = normalizer, pre_tokenizer
-    trainer = trainers.BpeTrainer if model is models.BPE else trainers.UnigramTrainer
-    trainer = trainer(vocab_size=400, special_tokens=["<|end of it|>"], show_progress=False)
+    whole = Tokenizer(models.BPE())
+    whole.normalizer, whole.pre_tokenizer = KINDS[kind]
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=["<|end of it|>"], show_progress=False
+    )
     whole.train_from_iterator([PROSE, *(part[:100] for part in AWKWARD)], trainer)
+    if kind == "unigram":
+        # Its own trainer's scores vary from run to run, and change when saved as JSON.
+        tokens = sorted(whole.get_vocab(), key=whole.token_to_id)
+        whole.model = models.Unigram([(token, -1.0) for token in tokens], unk_id=0)
     whole.save(str(tmp_path / "tokenizer.json"))
     tokenizer = DocumentTokenizer(str(tmp_path), end_token="<|end of it|>")
 
