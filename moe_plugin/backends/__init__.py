@@ -55,8 +55,6 @@ class Needs(NamedTuple):
 def _load_cuda(problem: Problem, named: bool) -> AnyKernels:
     if problem.fp8:
         raise UnavailableError("has no FP8 kernels")
-    if any(problem.ranks):
-        raise UnavailableError("has no kernels for LoRA")
     from moe_plugin.backends.cuda import support
 
     return support.load(problem, named)

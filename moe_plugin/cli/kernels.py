@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["sm_80", "sm_90"],
     )
     parser.add_argument("--all", action="store_true", required=True, help="for every model")
+    parser.add_argument("--lora", action="store_true", help="also for LoRA on the experts")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
 
 
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         for arch in options.arch:
-            kernels = kernels_of_any_model(arch, getattr(torch, options.dtype))
+            kernels = kernels_of_any_model(arch, getattr(torch, options.dtype), options.lora)
             list(pool.map(functools.partial(compiled, arch=arch), kernels))
             print(f"{cache.folder()} has the {len(kernels)} kernels for {arch}.")
     return 0

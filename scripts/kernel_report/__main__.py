@@ -14,6 +14,7 @@ from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.cuda.support import require_nvrtc
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
 from moe_plugin.backends.fp8 import BLOCKWISE, Recipe
+from moe_plugin.backends.gpu.limits import MAX_RANK
 from moe_plugin.backends.interface import Problem
 from moe_plugin.backends.triton.tiles import ARCHITECTURES, FP8_CHIPS, architecture_name
 from moe_plugin.bench.shapes import SHAPES
@@ -42,13 +43,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--fp8", choices=BLOCKWISE, help="for triton: the kernels of this recipe")
     parser.add_argument("--routed", action="store_true", help="the kernels of a routed step")
+    parser.add_argument("--rank", type=int, default=0, help="of LoRA on both projections")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     return exit_status(run, parser.parse_args(arguments))
 
 
 def run(options: argparse.Namespace) -> int:
     problem = SHAPES[options.shape].problem(getattr(torch, options.dtype), torch.device("meta"))
-    problem = problem._replace(fp8=Recipe.named(options.fp8))
+    if not 0 <= options.rank <= MAX_RANK:
+        raise SettingError(
+            f"--rank {options.rank} is not valid; use 1 to {MAX_RANK}, or 0 for none."
+        )
+    if options.rank and options.fp8:
+        raise SettingError("--rank cannot go with --fp8: there are no FP8 kernels for LoRA.")
+    problem = problem._replace(fp8=Recipe.named(options.fp8), ranks=(options.rank,) * 2)
     reports = (_compile_cuda if options.backend == "cuda" else _compile_triton)(options, problem)
     if options.json:
         print(json.dumps([asdict(report) for report in reports], indent=2))
@@ -76,7 +84,7 @@ def _compile_cuda(options: argparse.Namespace, problem: Problem) -> list[KernelR
     from scripts.kernel_report.cuda_kernels import compile_all, compile_step
 
     if options.all:
-        return [report for arch in architectures for report in compile_all(problem.dtype, arch)]
+        return [report for arch in architectures for report in compile_all(problem, arch)]
     return [
         report for arch in architectures for report in compile_step(problem, arch, options.routed)
     ]

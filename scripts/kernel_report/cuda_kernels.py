@@ -22,14 +22,15 @@ def compile_step(problem: Problem, arch: str, routed: bool) -> list[KernelReport
     """A training step with fp32 probabilities that adds into fp32 `main_grad`."""
     types = (problem.dtype, torch.float32, torch.float32)
     tiles, fused = tiles_for(arch, problem), bool(forced_fused_gather())
-    return _reports(kernels_of_a_step(tiles, problem.activation, *types, routed, fused), arch)
+    forms = (routed, fused, any(problem.ranks))
+    return reports_on(kernels_of_a_step(tiles, problem.activation, *types, *forms), arch)
 
 
-def compile_all(dtype: torch.dtype, arch: str) -> list[KernelReport]:
-    return _reports(kernels_of_any_model(arch, dtype), arch)
+def compile_all(problem: Problem, arch: str) -> list[KernelReport]:
+    return reports_on(kernels_of_any_model(arch, problem.dtype, any(problem.ranks)), arch)
 
 
-def _reports(kernels: list[Kernel], arch: str) -> list[KernelReport]:
+def reports_on(kernels: list[Kernel], arch: str) -> list[KernelReport]:
     def report(kernel: Kernel) -> KernelReport:
         cubin, log = compiled(kernel, arch)
         registers, spill_bytes, warnings = read_ptxas_log(log)

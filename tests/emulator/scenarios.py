@@ -19,6 +19,7 @@ from tests.support.cases import (
     poisoned_allocations,
     stacked,
 )
+from tests.support.low_rank import adapt, check, make_factors
 from tests.support.routes import check_routed, gathering, make_routes
 
 
@@ -74,10 +75,50 @@ def gathered_tiles():
     """`deep_tiles`, with x and dy read through the map."""
     with gathering(fused=True):
         layer = make_layer("cuda", experts=3, hidden=328, ffn=136)
-        indices = torch.tensor([0] * 331 + [2] * 70 + [-1] * 5)
-        shuffled = indices[torch.randperm(406, generator=torch.Generator().manual_seed(0))]
-        unrouted = shuffled.new_full((2,), -1)  # so that token 0, where stray loads go, is NaN
-        check_routed(layer, make_routes(layer, torch.cat([unrouted, shuffled]).view(-1, 2)))
+        check_routed(layer, _ragged_routes(layer, 331))
+
+
+def _ragged_routes(layer, largest):
+    indices = torch.tensor([0] * largest + [2] * 70 + [-1] * 5)
+    shuffled = indices[torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))]
+    unrouted = shuffled.new_full((2,), -1)  # so that token 0, where stray loads go, is NaN
+    return make_routes(layer, torch.cat([unrouted, shuffled]).view(-1, 2))
+
+
+def check_lora(layer, ranks, inputs):
+    """Over frozen weights. Expert 1 is empty, so its gradients must be exactly zero."""
+    factors = make_factors(layer.requires_grad_(False), ranks)
+    adapt(layer, factors)
+    actual = check(layer, factors, inputs, lambda: inputs.forward(layer))
+    assert not any(actual[name][1].any() for name in factors)
+
+
+def low_rank_tiles():
+    """Terms of three steps and of one. The narrow GEMMs have more steps than stages, too."""
+    layer = make_layer("cuda", experts=3, hidden=392, ffn=136)
+    check_lora(layer, (133, 16), make_batch(layer, [395, 0, 70], surplus=5))
+
+
+def gathered_low_rank_tiles():
+    """Each stage holds gathered rows on one lap of the pipeline, and a term's rows on another."""
+    with gathering(fused=True):
+        layer = make_layer("cuda", experts=3, hidden=328, ffn=72)
+        check_lora(layer, (5, 72), _ragged_routes(layer, 131))
+
+
+def tied_weights_with_factors():
+    """The blocks of a cluster have one weight, but must not share a factor."""
+    layer = make_layer("cuda", experts=3, bias=False)
+    for weight in layer.parameters():
+        weight.data = weight.data[:1].expand_as(weight)
+    check_lora(layer, (8, 8), make_batch(layer, [3, 0, 9]))
+
+
+def many_short_low_rank_tiles():
+    with gathering(fused=True):
+        layer = make_layer("cuda", experts=53, hidden=16, ffn=8)
+        indices = torch.arange(106).view(-1, 2) % 53
+        check_lora(layer, (1, 256), make_routes(layer, indices.where(indices != 1, -1)))
 
 
 def many_short_gathered_tiles():

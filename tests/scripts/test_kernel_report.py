@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 from unittest import mock
 
 import pytest
@@ -20,13 +21,16 @@ from moe_plugin.backends.cuda.launch import CudaKernels
 from moe_plugin.backends.cuda.tiles import built_in_tiles, tiles_for
 from moe_plugin.bench.shapes import SHAPES
 from scripts.kernel_report.__main__ import main
+from scripts.kernel_report.cuda_kernels import compile_step, reports_on
 from scripts.kernel_report.report import read_ptxas_log
 from tests.support import exhaustive
 from tests.support.cases import engine_of, step_on
+from tests.support.cuda_12 import for_each_cuda_12, under_cuda_12
 from tests.support.training import ROOT
 
 BF16, CPU = torch.bfloat16, torch.device("cpu")
 GEMMS = ["fc1_forward", "fc2_forward", "fc2_dgrad", "fc1_dgrad", "fc2_wgrad", "fc1_wgrad"]
+LORA = [*(f"{name}_lora" for name in GEMMS[:4]), "narrow", "narrow_wgrad"]
 SORT = ["count_slots", "place_slots", "unsort"]
 # What every GEMM must contain, and the shared memory that the vendor documents for one block.
 ARCHITECTURES = {
@@ -38,7 +42,6 @@ ARCHITECTURES = {
     "sm_120": ({"HMMA", "UTMALDG"}, 99 * 1024),
 }
 MAIN = ["sm_80", "sm_90", "sm_100", "gfx942"]
-CUDA_12 = os.environ.get("MOE_PLUGIN_TEST_CUDA_12")  # .ci/environments.sh fills this folder
 
 
 def kernels(*arguments, backend="triton"):
@@ -47,17 +50,19 @@ def kernels(*arguments, backend="triton"):
 
 
 def assert_cuda_kernels_are_sound(reports, architectures, *others):
-    assert {(r["arch"], r["name"]) for r in reports} == {
-        (arch, name) for arch in architectures for name in ("plan", "probs_grad", *GEMMS, *others)
-    }
+    assert_sound(reports, architectures, ["plan", "probs_grad", *GEMMS, *others])
+
+
+def assert_sound(reports, architectures, names):
+    assert {(r["arch"], r["name"]) for r in reports} == {*itertools.product(architectures, names)}
     for report in reports:
         required, shared_limit = ARCHITECTURES[report["arch"]]
         assert report["spill_bytes"] == 0, report
         assert report["warnings"] == [], report  # a serialised wgmma is one
         assert report["shared_bytes"] <= shared_limit, report
-        if report["name"] in GEMMS:
+        if report["name"] in GEMMS + LORA:
             assert required <= report["instructions"].keys(), report
-        if report["name"] in GEMMS and report["arch"] == "sm_90":
+        if report["name"] in GEMMS + LORA and report["arch"] == "sm_90":
             assert "UTMASTG" in report["instructions"], report
             # With fewer, the consumers would wait for ever for the registers that they ask for.
             assert report["registers"] == (232 + 232 + 40) // 3, report
@@ -74,38 +79,40 @@ def test_cuda(arch, capsys):
     assert [(row[0], row[3]) for row in rows] == [(arch, "0")] * 8
 
 
-ON_CUDA_12 = """
-import ctypes, sys
-from cuda.bindings import nvrtc
-
-# The bindings keep the NVRTC that they first find loaded, and torch would load its own.
-ctypes.CDLL("libnvrtc.so.12")
-_, major, minor = nvrtc.nvrtcVersion()
-assert sys.argv[1].startswith(f"{major}.{minor}."), (major, minor)
-
-from scripts.kernel_report.__main__ import main
-
-sys.exit(main(["--backend", "cuda", "--json", "--arch", "sm_90"]))
-"""
+def hopper_reports():
+    problem = SHAPES["fine-grained"].problem(BF16, torch.device("meta"))
+    return [asdict(report) for report in compile_step(problem, "sm_90", routed=False)]
 
 
-@pytest.mark.current
-@pytest.mark.skipif(not CUDA_12, reason="MOE_PLUGIN_TEST_CUDA_12 is unset; .ci/run sets it")
-@pytest.mark.parametrize("version", ["12.8.93", *map(exhaustive, ["12.3.107", "12.6.77"])])
+@for_each_cuda_12
 def test_cuda_12_serialises_no_wgmma(version):
-    """The CUDA 12 builds of torch bring these assemblers, which give up sooner than CUDA 13's."""
-    environment = os.environ | {
-        "PYTHONPATH": f"{CUDA_12}/bindings{os.pathsep}{ROOT}",
-        "LD_LIBRARY_PATH": f"{CUDA_12}/{version}/nvidia/cuda_nvrtc/lib",
-    }
-    output = subprocess.check_output([sys.executable, "-c", ON_CUDA_12, version], env=environment)
-    assert_cuda_kernels_are_sound(json.loads(output), ["sm_90"])
+    assert_cuda_kernels_are_sound(under_cuda_12(version, hopper_reports), ["sm_90"])
+
+
+def lora_reports(arch="sm_90"):
+    """Only the kernels that LoRA adds, in the fused form, whose registers are the scarcer."""
+    activation = Activation.named("swiglu")
+    step = (built_in_tiles(arch, activation), activation, BF16, torch.float32, torch.float32)
+    listed = kernels_of_a_step(*step, routed=True, fuses_gather=True, lora=True)
+    return [asdict(report) for report in reports_on([k for k in listed if k.name in LORA], arch)]
+
+
+@pytest.mark.parametrize("arch", [exhaustive("sm_80"), exhaustive("sm_86"), "sm_90"])
+@pytest.mark.slow
+def test_cuda_with_lora(arch):
+    assert_sound(lora_reports(arch), [arch], LORA)
+
+
+@pytest.mark.exhaustive
+@for_each_cuda_12
+def test_cuda_12_with_lora(version):
+    assert_sound(under_cuda_12(version, lora_reports), ["sm_90"], LORA)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_cuda_all_fills_the_cache_for_any_model(arch):
-    assert cli.main(["kernels", "--backend", "cuda", "--arch", arch, "--all"]) == 0
+    assert cli.main(["kernels", "--backend", "cuda", "--arch", arch, "--all", "--lora"]) == 0
     idle = mock.Mock(encode=lambda tensor: bytes(128))
     idle.launch = lambda kernel, *_: launched.append(compiler.compiled(kernel, arch))
     for shape, probs in itertools.product(SHAPES.values(), (torch.float32, torch.bfloat16)):
@@ -116,11 +123,11 @@ def test_cuda_all_fills_the_cache_for_any_model(arch):
         with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
             step_on(cached, layer, x, torch.tensor([1, 2]), torch.empty(3, dtype=probs))
         assert len(launched) == 8
-    fused = kernels_of_a_step(tiles, cached.problem.activation, BF16, BF16, BF16, True, True)
+    fused = kernels_of_a_step(tiles, cached.problem.activation, BF16, BF16, BF16, *[True] * 3)
     with mock.patch.object(compiler, "_compile", side_effect=AssertionError("not cached")):
         assert all(compiler.compiled(kernel, arch) for kernel in fused)  # it may be timed faster
-    reports = json.loads(kernels("--json", "--all", "--arch", arch, backend="cuda"))
-    assert_cuda_kernels_are_sound(reports, [arch], "gather", "combine", *SORT)
+    reports = json.loads(kernels("--json", "--all", "--rank", "16", "--arch", arch, backend="cuda"))
+    assert_cuda_kernels_are_sound(reports, [arch], "gather", "combine", *SORT, *LORA)
 
 
 def test_a_serialised_wgmma_would_be_reported(tmp_path):
@@ -143,6 +150,8 @@ def test_a_serialised_wgmma_would_be_reported(tmp_path):
         ("--backend cuda --dtype float32", "float32.*bfloat16"),
         ("--backend cuda --fp8 blockwise", "cuda has no FP8 kernels"),
         ("--fp8 blockwise --arch sm_80", "sm_80.*sm_90"),
+        ("--rank 257", "257.*1 to 256"),
+        ("--rank 16 --fp8 blockwise", "no FP8 kernels for LoRA"),
         ("--backend triton --all", "--all needs --backend cuda"),
     ],
 )
@@ -180,6 +189,27 @@ def test_half_precision(shape, architectures):
         if "LDGSTS" in required:  # the wgrad's transposed operand is pipelined like the other
             copies = {found[name]["instructions"]["LDGSTS"] for name in ("fc1_wgrad", "fc1_dgrad")}
             assert len(copies) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "architectures"),
+    [
+        (16, ["sm_90"]),
+        exhaustive(16, [arch for arch in ARCHITECTURES if arch != "sm_90"]),
+        exhaustive(1, MAIN),
+        exhaustive(256, MAIN),
+    ],
+    ids=str,
+)
+def test_triton_with_lora(rank, architectures):
+    arguments = ("--json", "--shape", "qwen3-30b", "--rank", str(rank), "--arch", *architectures)
+    reports = json.loads(kernels(*arguments))
+    narrow = {(r["arch"], r["name"]) for r in reports if r["name"].startswith("narrow")}
+    assert narrow == {*itertools.product(architectures, ["narrow", "narrow_wgrad"])}
+    for report in reports:
+        assert (report["spill_bytes"], report["warnings"]) == (0, []), report
+        assert report["shared_bytes"] <= ARCHITECTURES[report["arch"]][1], report
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from moe_plugin.backends import step
 from moe_plugin.backends.cuda.launch import CudaKernels
-from moe_plugin.backends.engine import Destinations, Request
+from moe_plugin.backends.engine import Destinations, Request, Wanted
 from moe_plugin.backends.gpu import cache, self_check
 from moe_plugin.backends.gpu.limits import forced_fused_gather
 from moe_plugin.backends.gpu.trial import added_to, difference_in_kernels
@@ -99,12 +99,15 @@ def _timed_sizes(real: Problem) -> tuple[Problem, int]:
     expert_bytes = 2 * 6 * sum(rows * columns for rows, columns in real.weight_shapes())
     experts = max(min(real.num_experts, _EXPERTS, _BYTES // expert_bytes), 1)
     token_bytes = _TOP_K * 2 * (4 * hidden + 6 * width)
-    problem = real._replace(num_experts=experts, interleave=None, ranks=(0, 0))
+    problem = real._replace(num_experts=experts, interleave=None)
     return problem, min(_TOKENS, _BYTES // token_bytes)
 
 
 def _routed_step(kernels: CudaKernels, tokens: int, bias: bool) -> Callable[[], list[Tensor]]:
-    """Forward and backward on the same random data at each call, as zeros would draw less power."""
+    """Forward and backward on the same random data at each call, as zeros would draw less power.
+
+    With LoRA, it trains the factors and not the weights, as nearly every such job does.
+    """
     problem, engine = kernels.problem, SixGemms("cuda", kernels)
     generator = torch.Generator(problem.device).manual_seed(0)
 
@@ -118,7 +121,15 @@ def _routed_step(kernels: CudaKernels, tokens: int, bias: bool) -> Callable[[], 
             for rows, columns in problem.weight_shapes()
         ]
 
-    request, grads = Request(Weights(*projections(problem.dtype))), projections(torch.float32)
+    factors = [
+        random(problem.num_experts, rows, columns).mul_(columns**-0.5)
+        for (out, in_), rank in zip(problem.weight_shapes(), problem.ranks, strict=True)
+        for rows, columns in ((rank, in_), (out, rank))
+        if rank
+    ]
+    weights = Weights(*projections(problem.dtype)).with_factors(problem.ranks, factors)
+    lora = Wanted(fc1=False, fc2=False, fc1_factors=True, fc2_factors=True)
+    request, grads = Request(weights, lora if factors else Wanted()), projections(torch.float32)
     into = Destinations(*map(added_to, grads))
     x, dy = (random(tokens, problem.hidden_size) for _ in range(2))
     probs = random(tokens, _TOP_K, dtype=torch.float32).sigmoid()
@@ -126,8 +137,9 @@ def _routed_step(kernels: CudaKernels, tokens: int, bias: bool) -> Callable[[], 
 
     def run() -> list[Tensor]:
         y, saved = step.forward(engine, request, Batch(x, probs, Routing(indices)))
-        dx, dp, *_ = step.backward(engine, request, dy, saved, into)
-        return [each for each in (y, dx, dp, *grads[0], *grads[1]) if isinstance(each, Tensor)]
+        dx, dp, _, dfactors = step.backward(engine, request, dy, saved, into)
+        results = (y, dx, dp, *dfactors, *grads[0], *grads[1])
+        return [each for each in results if isinstance(each, Tensor)]
 
     return run
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from moe_plugin.backends.activation import ACTIVATIONS, Activation
-from moe_plugin.backends.cuda.tiles import Tile, Tiles, built_in_tiles
+from moe_plugin.backends.cuda.tiles import Tile, Tiles, built_in_tiles, narrow_tile
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -18,8 +18,15 @@ _TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
-# The operand of each GEMM that is x or dy.
-_GATHERED = {"fc1_forward": "LEFT", "fc2_dgrad": "LEFT", "fc2_wgrad": "LEFT", "fc1_wgrad": "RIGHT"}
+# The operand of each GEMM that can be x or dy.
+_GATHERED = {
+    "fc1_forward": "LEFT",
+    "fc2_dgrad": "LEFT",
+    "fc2_wgrad": "LEFT",
+    "fc1_wgrad": "RIGHT",
+    "narrow": "LEFT",
+    "narrow_wgrad": "RIGHT",
+}
 
 
 class Kernel(NamedTuple):
@@ -71,6 +78,7 @@ def token_gemm(
     probs: torch.dtype,
     activation: Activation,
     gathers: bool = False,
+    low_rank: bool = False,
 ) -> Kernel:
     flags = _cpp(activation.gated, bool(activation.clamp or activation.up_softcap))
     activation_type = f"ActivationOf<Function::{activation.function.upper()}, {flags}>"
@@ -79,8 +87,9 @@ def token_gemm(
         "fc2_forward": ("Linear", "Major::K"),
         "fc2_dgrad": ("Fc2Dgrad", activation_type),
         "fc1_dgrad": ("Linear", "Major::MN"),
+        "narrow": ("Linear", "Major::K"),
     }[name]
-    return _gemm(name, tile, op, _cpp(dtype, probs, last), gathers)
+    return _gemm(name, tile, op, _cpp(dtype, probs, last), gathers, low_rank)
 
 
 @functools.cache
@@ -104,39 +113,55 @@ def kernels_of_a_step(
     grad: torch.dtype,
     routed: bool = False,
     fuses_gather: bool = False,
+    lora: bool = False,
 ) -> list[Kernel]:
-    """What `CudaKernels` launches when all parameter gradients go to tensors of dtype `grad`."""
-    kernels = [PLAN, probs_grad(probs)]
+    """What `CudaKernels` launches when all parameter gradients go to tensors of dtype `grad`.
+
+    With `lora`, both projections have factors.
+    """
+    kernels, fp32 = [PLAN, probs_grad(probs)], torch.float32
     kernels += [sort(name, probs) for name in ("count_slots", "place_slots", "unsort") if routed]
     kernels += [move(name, dtype) for name in ("gather", "combine") if routed]
     for name, tile in tiles._asdict().items():
         gathers = routed and fuses_gather and name in _GATHERED
-        scale = torch.float32 if name in ("fc1_dgrad", "fc1_wgrad") else probs  # they take none
+        scale = fp32 if name in ("fc1_dgrad", "fc1_wgrad") else probs  # they take none
         if name.endswith("wgrad"):
             kernels.append(weight_gemm(name, tile, dtype, scale, grad, grad, gathers))
         else:
-            kernels.append(token_gemm(name, tile, dtype, scale, activation, gathers))
+            kernels.append(token_gemm(name, tile, dtype, scale, activation, gathers, lora))
+    if lora:
+        tile = narrow_tile(tiles)
+        for gathers in {False, routed and fuses_gather}:  # a and dh are never gathered
+            kernels.append(token_gemm("narrow", tile, dtype, fp32, activation, gathers))
+            kernels.append(weight_gemm("narrow_wgrad", tile, dtype, fp32, fp32, fp32, gathers))
     return kernels
 
 
-def kernels_of_any_model(arch: str, dtype: torch.dtype) -> list[Kernel]:
-    """Every activation and both gathers, with probabilities and gradients in fp32 or `dtype`."""
+def kernels_of_any_model(arch: str, dtype: torch.dtype, lora: bool = False) -> list[Kernel]:
+    """Every activation and both gathers, with probabilities and gradients in fp32 or `dtype`.
+
+    With `lora`, also the kernels of a layer that has factors.
+    """
     activations = [Activation.named(name) for name in ACTIVATIONS]
     clamped = [each.name for each in activations if each.gated and not each.gate_softcap]
     activations += [Activation.named(name, clamp=1.0) for name in clamped]
     activations.append(Activation.named("situ_glu", softcaps=(1.0, None)))
     either = (torch.float32, dtype)
     steps = [
-        (built_in_tiles(arch, activation), activation, dtype, probs, grad, True, fused)
+        (built_in_tiles(arch, activation), activation, dtype, probs, grad, True, fused, low_rank)
         for activation in activations
         for probs, grad, fused in itertools.product(either, either, (False, True))
+        for low_rank in {False, lora}
     ]
     return [*dict.fromkeys(kernel for step in steps for kernel in kernels_of_a_step(*step))]
 
 
-def _gemm(name: str, tile: Tile, op: str, arguments: str, gathers: bool) -> Kernel:
+def _gemm(
+    name: str, tile: Tile, op: str, arguments: str, gathers: bool, low_rank: bool = False
+) -> Kernel:
     sizes = _cpp(tile.n, tile.stages, tile.buffers, tile.cluster, tile.prefetch)
-    sizes += f", Gather::{_GATHERED[name] if gathers else 'NONE'}"
+    sizes += f", Gather::{_GATHERED[name] if gathers else 'NONE'}, {_cpp(low_rank)}"
+    name += "_lora" * low_rank
     source = _source(
         "gemm.cu",
         NAME=name,

@@ -1,4 +1,7 @@
-"""The kernel interface in terms of CUDA launches: eight for a whole step, whatever E is."""
+"""The kernel interface in terms of CUDA launches: eight for a step, whatever E is.
+
+LoRA adds four for each projection that has factors.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from moe_plugin.backends.cuda import kernel
 from moe_plugin.backends.cuda.arguments import Arguments
 from moe_plugin.backends.cuda.driver import Driver
 from moe_plugin.backends.cuda.kernel import Kernel
-from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles
+from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles, narrow_tile
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
@@ -34,6 +37,7 @@ class PlannedGroups:
 
 class CudaKernels(Unquantised, Sorter):
     counts_on_device = True
+    rank_multiple = ALIGNMENT // 2  # so that rows of 16-bit elements stay aligned
 
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, driver: Driver) -> None:
         self.problem = problem
@@ -43,10 +47,15 @@ class CudaKernels(Unquantised, Sorter):
         self.fuses_gather = bool(forced_fused_gather())  # until gather_choice.py decides
         activation = problem.activation
         self._token_gemms: dict[object, Kernel] = {}  # A tile is slow to hash.
+        self._tiles: dict[str, Tile] = tiles._asdict()
+        counters = {name: counter for counter, name in enumerate(self._tiles)}
+        for name in ("narrow", "narrow_wgrad"):
+            # These are never delayed, so they cannot overlap the GEMM whose counter they borrow.
+            self._tiles[name], counters[name] = narrow_tile(tiles), counters["fc1_forward"]
         # Each GEMM's counter, E, and its band.
         self._schedules = {
-            name: (counter, problem.num_experts, tile.band)
-            for counter, (name, tile) in enumerate(tiles._asdict().items())
+            name: (counters[name], problem.num_experts, tile.band)
+            for name, tile in self._tiles.items()
         }
         self.halves = activation.halves
         gate = activation.gate_clamp or activation.gate_softcap or math.inf
@@ -87,10 +96,10 @@ class CudaKernels(Unquantised, Sorter):
         like, _ = tokens_and_source(x)
         h, a = like.new_empty(rows, self.halves * width), like.new_empty(rows, width)
         if rows:
-            arguments = self._token_gemm("fc1_forward", groups, x, fc1)
+            arguments = self._token_gemm("fc1_forward", groups, x, fc1, term)
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
             arguments.fields((probs,), "5f", *self.activation_fields)
-            self._launch_token_gemm("fc1_forward", probs, arguments, isinstance(x, Gathered))
+            self._launch_token_gemm("fc1_forward", x, probs, term, arguments)
         return h, a
 
     def fc2_forward(
@@ -101,12 +110,12 @@ class CudaKernels(Unquantised, Sorter):
         fc2: Projection,
         term: LowRankTerm | None = None,
     ) -> Tensor:
-        return self._linear("fc2_forward", groups, a, probs, fc2)
+        return self._linear("fc2_forward", groups, a, probs, fc2, term)
 
     def fc1_dgrad(
         self, groups: PlannedGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
     ) -> Tensor:
-        return self._linear("fc1_dgrad", groups, dh, None, Projection(fc1.weight, None))
+        return self._linear("fc1_dgrad", groups, dh, None, Projection(fc1.weight, None), term)
 
     def fc2_dgrad(
         self,
@@ -123,11 +132,11 @@ class CudaKernels(Unquantised, Sorter):
             return dh, a, dp
         num_partials = _ceil_div(width, tile.n) * tile.n // tile.warp_columns
         partials = h.new_empty(num_partials, rows, dtype=torch.float32)
-        arguments = self._token_gemm("fc2_dgrad", groups, dy, fc2)
+        arguments = self._token_gemm("fc2_dgrad", groups, dy, fc2, term)
         arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
         arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
         arguments.fields((probs, partials), "i5f", rows, *self.activation_fields)
-        self._launch_token_gemm("fc2_dgrad", probs, arguments, isinstance(dy, Gathered))
+        self._launch_token_gemm("fc2_dgrad", dy, probs, term, arguments)
 
         summing = kernel.probs_grad(probs.dtype)
         arguments = Arguments().fields((groups.plan, partials, dp), "ii", num_partials, rows)
@@ -143,11 +152,35 @@ class CudaKernels(Unquantised, Sorter):
         weight: Destination | None,
         bias: Destination | None,
     ) -> None:
+        name = "fc1_wgrad" if bias_scale is None else "fc2_wgrad"
+        self._wgrad(name, groups, grad_output, inputs, bias_scale, weight, bias)
+
+    def narrow(self, groups: PlannedGroups, rows: Tensor | Gathered, factor: Tensor) -> Tensor:
+        projection: Projection = Projection(aligned(factor), None)
+        return self._linear("narrow", groups, rows, None, projection, None, factor.shape[1])
+
+    def narrow_wgrad(
+        self, groups: PlannedGroups, narrow: Tensor, wide: Tensor | Gathered
+    ) -> Tensor:
+        shape = (self.problem.num_experts, narrow.shape[1], wide.shape[1])
+        out = narrow.new_empty(shape, dtype=torch.float32)
+        self._wgrad("narrow_wgrad", groups, narrow, wide, None, Destination(out, False), None)
+        return out
+
+    def _wgrad(
+        self,
+        name: str,
+        groups: PlannedGroups,
+        grad_output: Tensor | Gathered,
+        inputs: Tensor | Gathered,
+        bias_scale: Tensor | None,
+        weight: Destination | None,
+        bias: Destination | None,
+    ) -> None:
         if not inputs.shape[0]:
             wgrad_of_no_rows(weight, bias)
             return
-        name = "fc1_wgrad" if bias_scale is None else "fc2_wgrad"
-        tile = self._tile(name)
+        tile = self._tiles[name]
         adds = [destination is None or destination.accumulate for destination in (weight, bias)]
         with Writable(weight, bias) as (dw, db):
             arguments = self._arguments(tile, grad_output, inputs)
@@ -167,16 +200,18 @@ class CudaKernels(Unquantised, Sorter):
         self,
         name: str,
         groups: PlannedGroups,
-        left: Tensor,
+        left: Tensor | Gathered,
         probs: Tensor | None,
         projection: Projection,
+        term: LowRankTerm | None,
+        columns: int | None = None,
     ) -> Tensor:
-        rows = left.shape[0]
-        out = left.new_empty(rows, self.problem.hidden_size)
+        rows, (like, _) = left.shape[0], tokens_and_source(left)
+        out = like.new_empty(rows, columns or self.problem.hidden_size)
         if rows:
-            arguments = self._token_gemm(name, groups, left, projection)
+            arguments = self._token_gemm(name, groups, left, projection, term)
             arguments.row_matrix(out, PATCH_ROWS).fields((probs,), "i", rows)
-            self._launch_token_gemm(name, probs, arguments)
+            self._launch_token_gemm(name, left, probs, term, arguments)
         return out
 
     def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
@@ -192,10 +227,6 @@ class CudaKernels(Unquantised, Sorter):
         sorter = kernel.sort(name, _dtype_of(operands.by_row))
         self._launch(sorter, sizes.chunks, Arguments().fields(operands, "iiiii", *sizes))
 
-    def _tile(self, name: str) -> Tile:
-        tile: Tile = getattr(self.tiles, name)
-        return tile
-
     def _arguments(self, tile: Tile, *operands: Tensor | Gathered) -> Arguments:
         arguments = Arguments(self.driver if tile.uses_tma else None)
         for operand in operands:
@@ -204,20 +235,35 @@ class CudaKernels(Unquantised, Sorter):
         return arguments
 
     def _token_gemm(
-        self, name: str, groups: PlannedGroups, left: Tensor | Gathered, projection: Projection
+        self,
+        name: str,
+        groups: PlannedGroups,
+        left: Tensor | Gathered,
+        projection: Projection,
+        term: LowRankTerm | None,
     ) -> Arguments:
         """Arguments that begin with a `TokenGemm`."""
         weights, biases = weight_slots(projection), bias_slots(projection)
-        arguments = self._arguments(self._tile(name), left).expert_matrices(weights, BOX)
-        return arguments.gemm_fields(biases, groups.plan, "iii", *self._schedules[name])
+        arguments = self._arguments(self._tiles[name], left).expert_matrices(weights, BOX)
+        arguments.gemm_fields(biases, groups.plan, "iii", *self._schedules[name])
+        if term is not None:
+            factors = weight_slots(Projection(aligned(term.factor), None))
+            arguments.row_matrix(aligned(term.rows), BOX).expert_matrices(factors, BOX)
+        return arguments
 
     def _launch_token_gemm(
-        self, name: str, probs: Tensor | None, arguments: Arguments, gathers: bool = False
+        self,
+        name: str,
+        left: Tensor | Gathered,
+        probs: Tensor | None,
+        term: LowRankTerm | None,
+        arguments: Arguments,
     ) -> None:
-        key = name, (scale := _dtype_of(probs)), gathers
+        form = isinstance(left, Gathered), term is not None
+        key = name, (scale := _dtype_of(probs)), form
         if (gemm := self._token_gemms.get(key)) is None:
             dtype, activation = self.problem.dtype, self.problem.activation
-            gemm = kernel.token_gemm(name, self._tile(name), dtype, scale, activation, gathers)
+            gemm = kernel.token_gemm(name, self._tiles[name], dtype, scale, activation, *form)
             self._token_gemms[key] = gemm
         self._launch_persistent(gemm, arguments)
 

@@ -96,6 +96,17 @@ def built_in_tiles(arch: str, activation: Activation) -> Tiles:
     return Tiles(*[wide] * 6)._replace(fc2_dgrad=_hopper("pingpong", 128, 5))
 
 
+def narrow_tile(tiles: Tiles) -> Tile:
+    """For LoRA's `narrow` and `narrow_wgrad`, whose pace is set by reading the wide operand once.
+
+    Many stages keep many of its bytes in flight, and small tiles spread a few experts over many
+    SMs. Blocks have next to nothing to share, so there are no clusters.
+    """
+    if tiles.fc1_forward.uses_tma:
+        return _hopper("pingpong", 128, 6, cluster=1, band=2)
+    return Tile("ampere", 128, stages=3, buffers=4, band=2)
+
+
 def tiles_for(arch: str, problem: Problem) -> Tiles:
     return tuned("cuda", arch, problem, built_in_tiles(arch, problem.activation), fault)
 

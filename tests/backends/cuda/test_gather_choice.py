@@ -134,7 +134,7 @@ def test_the_timed_step_has_the_layers_widths_and_fills_the_gpu(shape):
     assert 2048 <= tokens <= 8192
 
 
-def compared(monkeypatch, tokens):
+def compared(monkeypatch, tokens, problem=PROBLEM):
     """A step takes a made-up millisecond for each of its launches that gathers, and one more."""
 
     def milliseconds(run):
@@ -146,13 +146,19 @@ def compared(monkeypatch, tokens):
     monkeypatch.setattr(gather_choice, "_SAMPLES", 1)
     monkeypatch.setattr(gather_choice, "_milliseconds", milliseconds)
     with emulated_gpu("sm_90") as device:
-        kernels = backends._LOADERS["cuda"](PROBLEM, True)
+        kernels = backends._LOADERS["cuda"](problem, True)
         return json.loads(gather_choice.compare_forms(kernels, bias=True))
 
 
 @pytest.mark.slow
 def test_the_real_forms_pass_and_agree_to_the_bit_and_each_is_timed(monkeypatch):
     assert compared(monkeypatch, tokens=75) == [1, 5, ""]
+
+
+@pytest.mark.exhaustive
+def test_with_lora_the_factors_are_timed_in_place_of_the_wgrads(monkeypatch):
+    """Two row GEMMs gather, and two of each narrow kind."""
+    assert compared(monkeypatch, 75, PROBLEM._replace(ranks=(16, 5))) == [1, 7, ""]
 
 
 @pytest.mark.slow
@@ -170,7 +176,8 @@ def test_a_fused_form_that_is_one_bit_off_is_not_timed(monkeypatch):
 
 def test_it_is_the_fused_form_that_takes_the_self_checks_trial(monkeypatch):
     def trial(kernels):
+        assert kernels.problem.ranks == (16, 0)  # or LoRA's fused kernels would go untried
         return "y differs" if kernels.resized(PROBLEM, 4).fuses_gather else ""
 
     with mock.patch.object(gather_choice, "difference_in_kernels", trial):
-        assert compared(monkeypatch, 2) == [0, 0, "y differs"]
+        assert compared(monkeypatch, 2, PROBLEM._replace(ranks=(16, 0))) == [0, 0, "y differs"]

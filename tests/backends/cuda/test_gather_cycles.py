@@ -4,11 +4,7 @@ The cycles are counted in the machine code, as the stalls that the assembler wri
 instruction. They leave out waits for memory, and for other warps.
 """
 
-import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -20,9 +16,8 @@ from moe_plugin.backends.cuda.tiles import BOX, TILE_M, built_in_tiles
 from scripts.kernel_report.cuda_kernels import disassembled
 from scripts.kernel_report.report import read_ptxas_log
 from tests.support import exhaustive
-from tests.support.training import ROOT
+from tests.support.cuda_12 import for_each_cuda_12, under_cuda_12
 
-CUDA_12 = os.environ.get("MOE_PLUGIN_TEST_CUDA_12")
 TILES = built_in_tiles("sm_90", Activation.named("swiglu"))
 PRODUCTS_A_CYCLE = 2048  # of one SM's tensor cores, in 16 bits
 ELEMENTS_A_COPY = 64 * 8  # two warps, and 16 bytes for each thread
@@ -47,15 +42,16 @@ def step_loop(machine_code):
     raise AssertionError("the arrival is in no loop")
 
 
-def counted():
+def counted(lora=False):
     types = (torch.bfloat16, torch.float32, torch.float32)
     found = {}
-    for kernel in kernels_of_a_step(TILES, Activation.named("swiglu"), *types, True, True):
-        if re.search("Gather::(LEFT|RIGHT)", kernel.source):
+    for kernel in kernels_of_a_step(TILES, Activation.named("swiglu"), *types, True, True, lora):
+        # The narrow GEMMs wait for memory, and leave the tensor cores idle for most of a step.
+        if re.search("Gather::(LEFT|RIGHT)", kernel.source) and "narrow" not in kernel.name:
             cubin, log = compiler.compiled(kernel, "sm_90")
             loop = step_loop(disassembled(cubin, "-hex"))
             _, spill_bytes, warnings = read_ptxas_log(log)
-            found[kernel.name] = {
+            found[kernel.name.removesuffix("_lora")] = {
                 "cycles": sum(stall for _, stall in loop),
                 "copies": sum("LDGSTS." in text for text, _ in loop),
                 "faults": [spill_bytes, *re.findall(r"[1-9]\d* bytes stack frame", log), *warnings],
@@ -77,32 +73,11 @@ def assert_it_keeps_up(found):
 
 
 @pytest.mark.slow
-def test_the_gather_keeps_up():
-    assert_it_keeps_up(counted())
+@pytest.mark.parametrize("lora", [False, exhaustive(True)])
+def test_the_gather_keeps_up(lora):
+    assert_it_keeps_up(counted(lora))
 
 
-ON_CUDA_12 = f"""
-import ctypes, json, sys
-from cuda.bindings import nvrtc
-
-# The bindings keep the NVRTC that they first find loaded, and torch would load its own.
-ctypes.CDLL("libnvrtc.so.12")
-_, major, minor = nvrtc.nvrtcVersion()
-assert sys.argv[1].startswith(f"{{major}}.{{minor}}."), (major, minor)
-
-from {__name__} import counted
-
-print(json.dumps(counted()))
-"""
-
-
-@pytest.mark.current
-@pytest.mark.skipif(not CUDA_12, reason="MOE_PLUGIN_TEST_CUDA_12 is unset; .ci/run sets it")
-@pytest.mark.parametrize("version", ["12.8.93", *map(exhaustive, ["12.3.107", "12.6.77"])])
+@for_each_cuda_12
 def test_it_keeps_up_under_cuda_12(version):
-    environment = os.environ | {
-        "PYTHONPATH": f"{CUDA_12}/bindings{os.pathsep}{ROOT}",
-        "LD_LIBRARY_PATH": f"{CUDA_12}/{version}/nvidia/cuda_nvrtc/lib",
-    }
-    output = subprocess.check_output([sys.executable, "-c", ON_CUDA_12, version], env=environment)
-    assert_it_keeps_up(json.loads(output))
+    assert_it_keeps_up(under_cuda_12(version, counted))

@@ -4,18 +4,24 @@ import pytest
 import torch
 
 from moe_plugin.backends.activation import ACTIVATIONS, Activation
+from moe_plugin.backends.cuda.kernel import kernels_of_a_step
 from moe_plugin.backends.cuda.tiles import built_in_tiles
 from moe_plugin.backends.interface import Projection
 from tests.emulator.device import Schedule
 from tests.emulator.gpu import emulated_gpu
 from tests.emulator.scenarios import (
     LOOPS,
+    check_lora,
     deep_tiles,
+    gathered_low_rank_tiles,
     gathered_tiles,
+    low_rank_tiles,
     many_short_gathered_tiles,
+    many_short_low_rank_tiles,
     many_short_tiles,
     running_loop,
     running_on,
+    tied_weights_with_factors,
 )
 from tests.support import exhaustive
 from tests.support.cases import (
@@ -78,6 +84,44 @@ def test_gathering_in_the_gemms(loop, schedule):
 def test_gatherers_go_round_the_queue(loop, schedule):
     with running_loop(loop, schedule=schedule, num_sms=1):
         many_short_gathered_tiles()
+
+
+@pytest.mark.parametrize("arch", ["sm_90", exhaustive("sm_80")])
+def test_lora_launches_the_kernels_that_are_reported(arch):
+    activation = Activation.named("swiglu")
+    tiles = built_in_tiles(arch, activation)
+    with running_on(arch, tiles) as device:
+        gathered_low_rank_tiles()
+    types = (FP16, torch.float32, torch.float32)
+    listed = kernels_of_a_step(tiles, activation, *types, routed=True, fuses_gather=True, lora=True)
+    unused = {kernel.name for kernel in set(listed) ^ set(device.launched)}
+    assert unused == {"gather", "fc1_wgrad", "fc2_wgrad"}
+    assert sum(kernel.name.startswith("narrow") for kernel in device.launched) == 8
+
+
+@pytest.mark.parametrize("arch", ["sm_90", exhaustive("sm_80")])
+def test_tied_weights_with_factors(arch):
+    with emulated_gpu(arch), poisoned_allocations():
+        tied_weights_with_factors()
+
+
+@every_loop_and_schedule()
+def test_low_rank_terms(loop, schedule):
+    with running_loop(loop, schedule=schedule):
+        low_rank_tiles()
+        gathered_low_rank_tiles()
+        tied_weights_with_factors()
+    with running_loop(loop, schedule=schedule, num_sms=1):
+        many_short_low_rank_tiles()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_low_rank_terms_with_every_activation(arch, activation):
+    with emulated_gpu(arch), poisoned_allocations():
+        layer = make_layer("cuda", experts=3, ffn=72, activation=activation)
+        check_lora(layer, (8, 8), make_batch(layer, [3, 0, 9], surplus=2))
 
 
 @pytest.mark.exhaustive

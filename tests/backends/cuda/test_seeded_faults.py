@@ -8,12 +8,20 @@ import pytest
 
 from moe_plugin.backends.cuda.kernel import SOURCES
 from tests.emulator.device import Schedule
-from tests.emulator.scenarios import deep_tiles, gathered_tiles, many_short_tiles, running_loop
+from tests.emulator.scenarios import (
+    deep_tiles,
+    gathered_low_rank_tiles,
+    gathered_tiles,
+    low_rank_tiles,
+    many_short_tiles,
+    running_loop,
+    tied_weights_with_factors,
+)
 from tests.support import exhaustive
 
 
 class Fault(NamedTuple):
-    """test_cuda_loops.py runs the same loop, scenario and schedule without the edits."""
+    """test_loops.py runs the same loop, scenario and schedule without the edits."""
 
     file: str
     edits: dict[str, str]
@@ -185,15 +193,47 @@ FURTHER = {
     "a wgrad that keeps its first step's tokens": Fault(
         "hopper.cuh", drop("share = next;"), "w1: relative error", scenario=gathered_tiles
     ),
-    "surplus rows left unwritten": Fault(
+    "gatherers that leave out a term's steps": Fault(
+        "hopper.cuh",
+        drop("pass(tile.steps - copied_steps, at);"),
+        "deadlock|mbarrier|races with|relative error",
+        scenario=gathered_low_rank_tiles,
+    ),
+    "one factor multicast to two experts": Fault(
+        "hopper.cuh",
+        {"first.factor_slot() == last.factor_slot()": "true"},
+        "relative error",
+        scenario=tied_weights_with_factors,
+    ),
+    "a term's last columns left out": Fault(
+        "schedule.cuh",
+        {"tile.steps += ceil_div(left.columns, BOX)": "tile.steps += 1"},
+        "relative error",
+        loop="ampere128",
+        scenario=low_rank_tiles,
+    ),
+    "padding rows left unwritten": Fault(
         "linear.cuh", drop("ptx::store(out + i, Words{});"), "y: relative error nan"
     ),
 }
 
+SLOW = {
+    "no fence between the gather and a term's load": Fault(
+        "hopper.cuh",
+        drop("if constexpr (GATHERS_LEFT) ptx::fence_async_proxy();"),
+        "TMA load .* races with the cp.async .* no proxy fence",
+        scenario=gathered_low_rank_tiles,
+    ),
+}
 
-@pytest.mark.parametrize("name", [*EVERYDAY, *map(exhaustive, FURTHER)])
+
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", [*EVERYDAY, *map(slow, SLOW), *map(exhaustive, FURTHER)])
 def test_the_emulator_catches(name, tmp_path):
-    fault = (EVERYDAY | FURTHER)[name]
+    fault = (EVERYDAY | SLOW | FURTHER)[name]
     sources = shutil.copytree(SOURCES, tmp_path / "kernels")
     text = (sources / fault.file).read_text()
     for correct, wrong in fault.edits.items():

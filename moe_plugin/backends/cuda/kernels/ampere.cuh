@@ -55,19 +55,30 @@ class AmpereLoop {
   // Commits a group even after the last step, so that the number pending never changes.
   DEVICE void load_stage(const Tile& tile, int step) const {
     const int stage = step % STAGES, thread = ptx::thread();
-    if (step < tile.steps) {
-#pragma unroll
-      for (int box = 0; box < LEFT_BOXES; ++box) {
-        const u32 to = left_boxes(stage) + box * BOX_BYTES;
-        copy_rows<BOX, NUM_THREADS>(to, op.gemm.left_box(tile, box, step), thread);
-      }
-#pragma unroll
-      for (int box = 0; box < Tiling::RIGHT_BOXES; ++box) {
-        const u32 to = right_boxes(stage) + box * BOX_BYTES;
-        copy_rows<BOX, NUM_THREADS>(to, op.gemm.right_box(tile, box, step), thread);
-      }
-    }
+    if (step < tile.steps) load_step(tile, step, stage, thread);
     ptx::copy_commit();
+  }
+
+  DEVICE void load_step(const Tile& tile, int step, int stage, int thread) const {
+    if constexpr (Tiling::LOW_RANK)
+      if (const int term_step = step - op.gemm.weight_steps(); term_step >= 0)
+        return load_boxes(op.gemm.term, tile, term_step, stage, thread);
+    load_boxes(op.gemm, tile, step, stage, thread);
+  }
+
+  template <class Operands>
+  DEVICE void load_boxes(const Operands& operands, const Tile& tile, int step, int stage,
+                         int thread) const {
+#pragma unroll
+    for (int box = 0; box < LEFT_BOXES; ++box) {
+      const u32 to = left_boxes(stage) + box * BOX_BYTES;
+      copy_rows<BOX, NUM_THREADS>(to, operands.left_box(tile, box, step), thread);
+    }
+#pragma unroll
+    for (int box = 0; box < Tiling::RIGHT_BOXES; ++box) {
+      const u32 to = right_boxes(stage) + box * BOX_BYTES;
+      copy_rows<BOX, NUM_THREADS>(to, operands.right_box(tile, box, step), thread);
+    }
   }
 
   DEVICE void multiply(typename Tiling::Sums& sums, Epilogue& epilogue) const {

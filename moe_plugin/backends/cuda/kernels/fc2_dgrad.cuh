@@ -37,6 +37,7 @@ struct Fc2Dgrad<Tiling, Element, Probs, Activation>::Epilogue : EpilogueBase<Fc2
   }
 
   DEVICE void during(int step, u32 left_boxes) {
+    // A low-rank term's steps lie beyond the end of the bias, so they add zeros.
     if (adds_bias_share()) dp.add_step(left_boxes, bias(), op.gemm.left.columns, step, place);
     if (const int n = this->piece_to_prefetch(step, ALL_PATCHES); n > 0)
       for (const auto& half : op.h) staging.prefetch(nth_patch(half, n));

@@ -1,4 +1,4 @@
-// One of the six GEMMs. kernel.py defines NAME, OP, MAIN_LOOP, THREADS, BLOCKS_PER_CLUSTER and
+// A grouped GEMM. kernel.py defines NAME, OP, MAIN_LOOP, THREADS, BLOCKS_PER_CLUSTER and
 // SHARED_BYTES.
 #include "ampere.cuh"
 #include "fc1_forward.cuh"

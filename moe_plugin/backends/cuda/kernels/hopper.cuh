@@ -136,7 +136,9 @@ class HopperLoop {
     int i = 0;
     for (int index, position = 0; (index = op.gemm.schedule.draw(tiles, clusters)) < tiles; ++i) {
       const Tile first = op.gemm.tile(index, 0), last = op.gemm.tile(index, CLUSTER - 1);
-      const bool shares_right = CLUSTER > 1 && first.slot == last.slot;
+      // Experts with tied weights can still have factors of their own.
+      const bool shares_right = CLUSTER > 1 && first.slot == last.slot &&
+                                (!Tiling::LOW_RANK || first.factor_slot() == last.factor_slot());
       post(i, 0, {first, position, shares_right});
       if constexpr (CLUSTER > 1) post(i, 1, {last, position, shares_right});
       position = (position + first.steps) % (2 * STAGES);
@@ -163,19 +165,32 @@ class HopperLoop {
   }
 
   DEVICE void load_stage(const Tile& tile, int step, int stage, bool shares_right) const {
+    if constexpr (Tiling::LOW_RANK) {
+      if (const int term_step = step - op.gemm.weight_steps(); term_step >= 0) {
+        if constexpr (GATHERS_LEFT) ptx::fence_async_proxy();  // cp.async last filled these boxes
+        return load_boxes<false>(op.gemm.term, tile, term_step, stage, shares_right);
+      }
+    }
+    load_boxes<true>(op.gemm, tile, step, stage, shares_right);
+  }
+
+  // All of a stage, except for any boxes that the gatherers fill.
+  template <bool MAY_GATHER, class Operands>
+  DEVICE void load_boxes(const Operands& operands, const Tile& tile, int step, int stage,
+                         bool shares_right) const {
     const u32 full = barrier(FULL, stage);
-    ptx::arrive_expecting(full, Tiling::STAGE_BYTES - GATHERED_BOXES * BOX_BYTES);
-    if constexpr (!GATHERS_LEFT) {
+    ptx::arrive_expecting(full, Tiling::STAGE_BYTES - MAY_GATHER * GATHERED_BOXES * BOX_BYTES);
+    if constexpr (!(MAY_GATHER && GATHERS_LEFT)) {
 #pragma unroll
       for (int box = 0; box < LEFT_BOXES; ++box) {
-        const auto from = op.gemm.left_box(tile, box, step);
+        const auto from = operands.left_box(tile, box, step);
         ptx::tma_load(left_boxes(stage) + box * BOX_BYTES, from.map, from.corner, full);
       }
     }
-    if constexpr (!GATHERS_RIGHT) {
+    if constexpr (!(MAY_GATHER && GATHERS_RIGHT)) {
 #pragma unroll
       for (int box = 0; box < Tiling::RIGHT_BOXES; ++box) {
-        const auto from = op.gemm.right_box(tile, box, step);
+        const auto from = operands.right_box(tile, box, step);
         const u32 to = right_boxes(stage) + box * BOX_BYTES;
         if (CLUSTER == 1 || !shares_right)
           ptx::tma_load(to, from.map, from.corner, full);
@@ -197,8 +212,10 @@ class HopperLoop {
       const Tile tile = read(i).tile;
       if (!tile.steps) return;
       Share share(first_gathered_box(tile, 0), thread);
+      int copied_steps = tile.steps;
+      if constexpr (Tiling::LOW_RANK) copied_steps = op.gemm.weight_steps();
 #pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step, at.advance()) {
+      for (int step = 0; step < copied_steps; ++step, at.advance()) {
         // The map is read a step ahead, so that no copy waits for it.
         const Share next =
             NEW_ROWS_EACH_STEP ? Share(first_gathered_box(tile, step + 1), thread) : share;
@@ -208,6 +225,16 @@ class HopperLoop {
         ptx::arrive_after_copies(barrier(FULL, at.stage));
         share = next;
       }
+      if constexpr (Tiling::LOW_RANK) pass(tile.steps - copied_steps, at);
+    }
+  }
+
+  // The producer loads all of a low-rank term's stages, but their barriers still count on us.
+  DEVICE void pass(int steps, Cursor& at) const {
+#pragma unroll 1
+    for (; steps > 0; --steps, at.advance()) {
+      ptx::wait(barrier(EMPTY, at.stage), !at.parity);
+      ptx::arrive(barrier(FULL, at.stage));
     }
   }
 

@@ -29,13 +29,13 @@ enum class Loop {
 // The operand, if any, whose rows are read through a map from among the tokens.
 enum class Gather { NONE, LEFT, RIGHT };
 
-// The counterpart of `Tile` in tiles.py.
+// The counterpart of `Tile` in tiles.py. With LOW_RANK, the GEMM has a `LowRankTerm`.
 template <Loop LOOP_, int N_, int STAGES_, int BUFFERS_, int CLUSTER_, bool PREFETCH_,
-          Gather GATHER_>
+          Gather GATHER_, bool LOW_RANK_>
 struct TilingOf {
   static constexpr Loop LOOP = LOOP_;
   static constexpr int N = N_, STAGES = STAGES_, BUFFERS = BUFFERS_, CLUSTER = CLUSTER_;
-  static constexpr bool PREFETCH = PREFETCH_;
+  static constexpr bool PREFETCH = PREFETCH_, LOW_RANK = LOW_RANK_;
   static constexpr Gather GATHER = GATHER_;
   static constexpr bool TMA = LOOP != Loop::AMPERE;
   static constexpr int RIGHT_BOXES = N / BOX;

@@ -1,4 +1,5 @@
-// y = a · W2ᵀ + p * b2 (RIGHT is K) or dx = dh · W1 (MN), with zeros in the surplus rows.
+// y = a · W2ᵀ + p * b2 (RIGHT is K) or dx = dh · W1 (MN), with zeros in the padding rows.
+// With a LoRA factor in the place of W2, it is also `narrow`.
 #pragma once
 
 #include "epilogue.cuh"

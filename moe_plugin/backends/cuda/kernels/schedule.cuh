@@ -11,8 +11,11 @@ struct Tile {
   void* bias;       // the expert's bias or its gradient, or null
   int slot;         // of the expert's weight or its gradient
   int start, size;  // the tokens
-  int row, column;  // in the output; for tokens' outputs, `row` is unused
+  int row, column;  // in the output
   int steps;        // along K; zero when there are no more tiles
+
+  // A tile of tokens has `start` for its row, so that field is free for a `LowRankTerm`.
+  DEVICE int factor_slot() const { return row; }
 };
 
 struct Schedule {
@@ -34,8 +37,42 @@ struct Schedule {
   }
 };
 
-// left · Wᵀ (RIGHT is K) or left · W (MN), with a row for each token. With two HALVES, boxes of
-// gate and up alternate, so that a lane gets matching columns of each.
+// A box of W for left · Wᵀ (MAJOR is K) or left · W (MN). With two HALVES, boxes of gate and up
+// alternate, so that a lane gets matching columns of each.
+template <Major MAJOR, int HALVES, class Element>
+DEVICE View<Element> weight_box(const ExpertMatrices<Element>& weights, int slot, const Tile& tile,
+                                int box, int step) {
+  const View<Element> weight = weights.in(slot);
+  // A box of gate may run on into up. Those columns are never stored.
+  const int n = tile.column / HALVES + box / HALVES * BOX + box % HALVES * (weights.rows / HALVES);
+  return MAJOR == Major::K ? weight.from(n, step * BOX) : weight.from(step * BOX, n);
+}
+
+// LoRA's share of a `TokenGemm`: a second pair of operands, whose steps follow those of the first
+// in the same sum. Its K is the rank, and its rows are never gathered.
+template <bool PRESENT, class Element, Major RIGHT, int HALVES>
+struct LowRankTerm {
+  RowMatrix<Element> left;
+  ExpertMatrices<Element> factors;
+
+  DEVICE void extend(Tile& tile, int expert) const {
+    tile.row = factors.slot(expert);
+    tile.steps += ceil_div(left.columns, BOX);
+  }
+
+  DEVICE View<Element> left_box(const Tile& tile, int box, int step) const {
+    return left.rows(tile.start, tile.size).from(box * BOX, step * BOX);
+  }
+
+  DEVICE View<Element> right_box(const Tile& tile, int box, int step) const {
+    return weight_box<RIGHT, HALVES>(factors, tile.factor_slot(), tile, box, step);
+  }
+};
+
+template <class Element, Major RIGHT, int HALVES>
+struct LowRankTerm<false, Element, RIGHT, HALVES> {};
+
+// left · Wᵀ (RIGHT is K) or left · W (MN), with a row for each token.
 template <class Tiling, class Element, Major RIGHT_, int HALVES = 1>
 struct TokenGemm {
   static constexpr Major LEFT = Major::K, RIGHT = RIGHT_;
@@ -43,7 +80,9 @@ struct TokenGemm {
   ExpertMatrices<Element> weights;
   ExpertVectors biases;
   Schedule schedule;
+  LowRankTerm<Tiling::LOW_RANK, Element, RIGHT, HALVES> term;  // if empty, it lies in the padding
 
+  DEVICE int weight_steps() const { return ceil_div(left.columns, BOX); }
   DEVICE int row_tiles() const { return ptx::load(&schedule.plan->row_tiles); }
   DEVICE int tiles_m() const { return ceil_div(row_tiles(), Tiling::CLUSTER); }
   DEVICE int tiles_n() const {
@@ -57,14 +96,16 @@ struct TokenGemm {
     schedule.locate(index, tiles_m(), tiles_n(), m, n);
     const int wanted = m * Tiling::CLUSTER + rank, last = row_tiles() - 1;
     const Span span = ptx::load(schedule.plan->spans() + schedule.experts + smaller(wanted, last));
-    const int size = wanted <= last ? span.size : 0, steps = ceil_div(left.columns, BOX);
-    return {biases.of(span.expert),
-            weights.slot(span.expert),
-            span.start,
-            size,
-            0,
-            n * Tiling::N,
-            steps};
+    const int size = wanted <= last ? span.size : 0, steps = weight_steps();
+    Tile tile = {biases.of(span.expert),
+                 weights.slot(span.expert),
+                 span.start,
+                 size,
+                 0,
+                 n * Tiling::N,
+                 steps};
+    if constexpr (Tiling::LOW_RANK) term.extend(tile, span.expert);
+    return tile;
   }
 
   DEVICE auto left_box(const Tile& tile, int box, int step) const {
@@ -73,11 +114,7 @@ struct TokenGemm {
   }
 
   DEVICE View<Element> right_box(const Tile& tile, int box, int step) const {
-    const View<Element> weight = weights.in(tile.slot);
-    // A box of gate may run on into up. Those columns are never stored.
-    const int n =
-        tile.column / HALVES + box / HALVES * BOX + box % HALVES * (weights.rows / HALVES);
-    return RIGHT == Major::K ? weight.from(n, step * BOX) : weight.from(step * BOX, n);
+    return weight_box<RIGHT, HALVES>(weights, tile.slot, tile, box, step);
   }
 };
 
