@@ -1,11 +1,13 @@
 """The gradient policy of `delay_wgrad`: it decides whether a backward pass's wgrads may wait."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+from wrapt import register_post_import_hook
 
 from moe_plugin.backends.engine import Destinations, Dgrads
 from moe_plugin.backends.interface import Weights
@@ -28,6 +30,7 @@ class DelayingPolicy(GradientPolicy):
         """An anchor stands for parameters that Megatron would reduce at autograd's first visit."""
         if not are_hidden(parameters := self._owner.graph_inputs(weights), self._owner):
             return parameters
+        _guard_megatrons_reductions()
         self._hidden = [parameter.requires_grad for parameter in parameters]
         self._is_linked, self._queue.next_call_is_linked = self._queue.next_call_is_linked, False
         return (torch.empty((), device="cpu", requires_grad=True),)
@@ -48,6 +51,16 @@ class DelayingPolicy(GradientPolicy):
         if dgrads.wgrad is not None:
             self._queue.put(dgrads.wgrad, weights, wanted, self._owner)
         return dgrads, [None] * len(nodes)
+
+
+@functools.cache
+def _guard_megatrons_reductions() -> None:
+    """Megatron reduces the buffer behind `main_grad`, which no stand-in for a gradient can see.
+
+    A bare layer may be all that a job has of the plugin, so it asks for that one patch itself. It
+    names the patch, because this package must not import Megatron.
+    """
+    register_post_import_hook("moe_plugin.megatron.compat:guard_reductions", "megatron.core")
 
 
 def are_hidden(parameters: Sequence[Tensor], owner: MainGradPolicy) -> bool:

@@ -79,9 +79,8 @@ class MainGradPolicy(GradientPolicy):
             self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None
             for parameter, demand in zip(parameters, demands, strict=True)
         ]
-        if all(buffers) and isinstance(
-            weights.fc1.weight, Tensor
-        ):  # The usual case needs no staging.
+        # This is the usual case, and the bookkeeping of `Gradients` would add to its host time.
+        if all(buffers) and isinstance(weights.fc1.weight, Tensor):
             half = len(buffers) // 2
             into = Destinations(
                 ProjectionDestinations(*buffers[:half]), ProjectionDestinations(*buffers[half:])

@@ -15,7 +15,7 @@ from megatron.core.transformer.module import Float16Module
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron import with_fused_experts
-from moe_plugin.megatron.compat import Scope, apply_patches
+from moe_plugin.megatron.compat import Scope, apply_patches, patch_megatron
 from moe_plugin.megatron.compat.local_layers import fix_block_spec
 from moe_plugin.megatron.settings import megatron_runs_wgrad
 from moe_plugin.megatron.versions import megatron_at_least
@@ -46,7 +46,8 @@ def build_optimizer(
 
 def build_chunks(config: Config, megatron: MegatronConfig) -> list[GPTModel]:
     """One bare model, or one for each virtual pipeline stage."""
-    apply_patches(Scope.ANY_JOB, Scope.CRASHES, Scope.TRAINER)
+    patch_megatron()
+    apply_patches(Scope.CRASHES, Scope.TRAINER)
     stages = megatron.transformer.virtual_pipeline_model_parallel_size
     with megatron_refusals("model"):
         return [_chunk(config, megatron, stage) for stage in (range(stages) if stages else [None])]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from moe_plugin import make_graphed
+from moe_plugin import GroupedMLP, make_graphed
 from moe_plugin.layer import graphs
 from tests.support import exhaustive
 from tests.support.cases import (
@@ -19,7 +19,7 @@ from tests.support.cases import (
     stacked,
 )
 from tests.support.graphs import record_launches
-from tests.support.moe_layer import moe_layer, with_ddp
+from tests.support.moe_layer import SETTINGS, moe_layer, with_ddp
 from tests.support.ranks import on_ranks
 
 
@@ -154,6 +154,29 @@ def reduce_with_every_wgrad_at_the_end():
 
 def test_ddp_reduces_after_the_last_wgrad_that_waits():
     on_ranks(2, reduce_with_every_wgrad_at_the_end)
+
+
+def reduce_too_early_with_a_bare_layer():
+    from megatron.core.transformer import TransformerConfig
+
+    from moe_plugin.megatron.compat import APPLIED, Scope
+    from moe_plugin.training import ranks
+
+    config, layer = TransformerConfig(**SETTINGS), GroupedMLP(2, 16, 8, delay_wgrad=True)
+    with ranks.model_parallel(config):
+        ddp = with_ddp(layer, config)
+        assert {patch.scope for patch in APPLIED} == {Scope.CPU}
+        ddp(torch.ones(3, 16, requires_grad=True), [1, 2], torch.ones(3)).sum().backward()
+        with pytest.raises(RuntimeError, match=r"finish_grad_sync.* 1 backward.*delay_wgrad"):
+            ddp.finish_grad_sync()
+        layer.backward_dw()
+        ddp.finish_grad_sync()
+        assert layer.linear_fc1.weight.main_grad.any()
+        assert {patch.scope for patch in APPLIED} == {Scope.CPU, Scope.REDUCTIONS}
+
+
+def test_ddp_cannot_reduce_before_the_wgrads_of_a_layer_that_is_alone_in_its_job():
+    on_ranks(1, reduce_too_early_with_a_bare_layer)
 
 
 @pytest.mark.parametrize("delay", [exhaustive(False), True])

@@ -1,5 +1,7 @@
 """Patches for Megatron's bugs. Importing this package registers them all, and applies none."""
 
+from types import ModuleType
+
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.megatron.compat import (  # noqa: F401
@@ -17,7 +19,12 @@ from moe_plugin.megatron.compat.registry import APPLIED, Scope, apply_patches
 
 def patch_megatron() -> None:
     """Apply the patches that any job needs. Call it on every rank; a second call does nothing."""
-    apply_patches(Scope.ANY_JOB)
+    apply_patches(Scope.ANY_JOB, Scope.REDUCTIONS)
+
+
+def guard_reductions(_megatron: ModuleType) -> None:
+    """The import hook by which a bare `GroupedMLP` with `delay_wgrad` gets the patch it needs."""
+    apply_patches(Scope.REDUCTIONS)
 
 
 def check_job(config: TransformerConfig) -> None:

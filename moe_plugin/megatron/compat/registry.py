@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 class Scope(enum.Enum):
     ANY_JOB = "bugs that silently give a wrong gradient or checkpoint"
+    REDUCTIONS = "a reduction of the gradients that would miss a delayed wgrad"
     CRASHES = "bugs that stop a job with an error, nearly all without Transformer Engine"
     TRAINER = "bugs that only scale an auxiliary loss, to which other jobs are tuned"
     SWITCH = "what lets the plugin reach a model's layers, and check that it did"

@@ -22,8 +22,8 @@ def _introduce_ddp(init: Callable, ddp: DistributedDataParallel, *args: Any, **k
             module.report_to(ddp)
 
 
-@wrap(Scope.ANY_JOB, DistributedDataParallel, "finish_grad_sync")
-@wrap(Scope.ANY_JOB, MegatronFSDP, "finish_grad_sync")
+@wrap(Scope.REDUCTIONS, DistributedDataParallel, "finish_grad_sync")
+@wrap(Scope.REDUCTIONS, MegatronFSDP, "finish_grad_sync")
 def _end_the_experts_step(finish: Callable, wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A wgrad that still waits would miss the reduction, and cached FP8 weights go stale next."""
     for module in wrapper.modules():
