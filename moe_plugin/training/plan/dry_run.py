@@ -53,6 +53,10 @@ class Stage(NamedTuple):
     activations: int
     attention_scores: int  # kept besides, if attention is not fused
 
+    @property
+    def total(self) -> int:
+        return sum(self.state) + self.activations
+
 
 class Plan(NamedTuple):
     config: Config
@@ -66,7 +70,7 @@ class Plan(NamedTuple):
 
 
 def plan_run(config: Config, ranks: int | None = None) -> Plan:
-    """Refuses what the run would. By default, it plans for the fewest ranks that fit."""
+    """Refuses what the run would. By default, it plans for the layout's minimum of ranks."""
     config, origin = completed(config)
     on_gpu = {"a GPU": True} | flattened(config.sections())
     is_local = str(config.model.get("transformer_impl")).lower() == "local"

@@ -6,6 +6,8 @@ from moe_plugin.training.config import layout
 from moe_plugin.training.config.saved_runs import lacks_data
 from moe_plugin.training.plan.dry_run import Plan, Stage
 
+_GPU_BYTES = 80 * 2**30  # an A100's or H100's
+
 
 def describe(plan: Plan) -> str:
     facts = {"Parameters": _parameters(plan), "Layout": _layout(plan), "Batch": _batch(plan)}
@@ -26,7 +28,7 @@ def _layout(plan: Plan) -> list[str]:
     if chunks := model.virtual_pipeline_model_parallel_size:
         pipeline += f" (in {chunks} chunks)"
     is_fewest = ranks == layout.fewest_ranks(model)
-    fewest = ", the fewest that fit (--ranks plans for more)" if is_fewest else ""
+    fewest = ", the minimum for these parallel sizes (--ranks plans for more)" if is_fewest else ""
     return [
         f"{ranks:,} rank{'s' * (ranks > 1)}{fewest}",
         f"dense:   {pipeline} x tensor {model.tensor_model_parallel_size} "
@@ -51,8 +53,7 @@ def _memory_table(stages: list[Stage]) -> str:
     titles = ("weights", "gradients", "optimizer", "FP8 cache", "activations", "total")
     rows = [["stage", "layers", "parameters", *titles]]
     for number, stage in enumerate(stages):
-        sizes = (*stage.state, stage.activations)
-        cells = map(_in_bytes, (*sizes, sum(sizes)))
+        cells = map(_in_bytes, (*stage.state, stage.activations, stage.total))
         rows.append([str(number), str(stage.layers), _rounded(stage.parameters), *cells])
     if not any(stage.state.fp8_cache for stage in stages):
         unused = rows[0].index("FP8 cache")
@@ -70,11 +71,30 @@ def _notes(plan: Plan) -> list[str]:
     if scores := max(stage.attention_scores for stage in plan.stages):
         estimate += f" Without Transformer Engine, attention keeps {_in_bytes(scores)} more."
     notes = [estimate]
+    fullest = max(plan.stages, key=lambda stage: stage.total)
+    if fullest.total > _GPU_BYTES:
+        notes.append(_too_large(fullest))
     if lacks_data(plan.config):
         notes.append("data.blend is not set, and the run will need it.")
     if plan.unchecked:
         notes.append(f"Left for the run's own machine to check: {', '.join(plan.unchecked)}.")
     return notes
+
+
+def _too_large(stage: Stage) -> str:
+    if stage.activations > sum(stage.state):
+        remedy = (
+            "Most of it is activations: lower training.micro_batch_size or data.sequence_length, "
+            "or recompute them with model.recompute_granularity."
+        )
+    else:
+        remedy = (
+            "Split the model further with model.expert_model_parallel_size or "
+            "model.pipeline_model_parallel_size. With ddp.use_distributed_optimizer, more ranks "
+            "also shrink the optimizer's share."
+        )
+    size = _in_bytes(stage.total)
+    return f"This layout needs {size} on a rank, and does not fit on 80 GB GPUs. {remedy}"
 
 
 def _in_bytes(size: int) -> str:

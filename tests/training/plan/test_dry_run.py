@@ -141,6 +141,20 @@ def test_the_plan_counts_the_fp8_cache(tmp_path):
     assert "FP8 cache" not in without
 
 
+def texts_here(*cases):
+    return [" ".join(describe(plan_here(TINY, *case.split())).split()) for case in cases]
+
+
+def test_a_plan_that_fits_no_gpu_says_so_and_what_to_change():
+    cases = "", "model.moe_ffn_hidden_size=4194304", "data.sequence_length=8388608"
+    [(small, wide, long)] = on_ranks(1, texts_here, *cases)
+    assert "1 rank, the minimum for these parallel sizes" in wide
+    assert "fit" not in small
+    told = r"([\d.]+ GiB) Activations .* needs \1 on a rank, and does not fit on 80 GB GPUs\. "
+    assert re.search(f"{told}Split .*expert_model_parallel_size", wide), wide
+    assert re.search(f"{told}Most of it is activations", long), long
+
+
 def counts_here(*layouts):
     return [plan_here(TINY, NO_BIAS, *overrides).parameters for overrides in layouts]
 
