@@ -12,6 +12,9 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is imported. Tests that compile start a process without it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = (
+        ""  # The commands would refuse a GPU that torch cannot use.
+    )
 
 # The tests are a stricter check, and each self-check would start a process.
 os.environ["MOE_PLUGIN_SELF_CHECK"] = "0"

@@ -7,7 +7,7 @@ from tests.support.training import ROOT
 
 PACKAGE = ROOT / "moe_plugin"
 LEVELS = ["errors", "files", "installed", "backends", "functional", "layer", "megatron"]
-LEVELS += ["transformers", "switch", "startup", "training", "bench", "cli"]
+LEVELS += ["transformers", "switch", "startup", "training", "bench", "check", "cli"]
 
 
 def nodes():

@@ -10,7 +10,18 @@ from collections.abc import Sequence
 from moe_plugin import __version__
 from moe_plugin.cli.exits import exit_status
 
-_COMMANDS = ("run", "train", "prepare", "export", "plot", "doctor", "kernels", "bench")
+_COMMANDS = (
+    "run",
+    "train",
+    "launch",
+    "prepare",
+    "export",
+    "plot",
+    "doctor",
+    "check",
+    "kernels",
+    "bench",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -45,24 +45,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check the config and print its parameters, layout and memory; needs no GPU or data",
     )
     parser.add_argument(
-        "--ranks", type=int, help="plan the dry run for this many (default: the fewest that fit)"
+        "--ranks", type=int, help="plan the dry run for this many (default: the layout's minimum)"
     )
+
+
+def as_arguments(options: argparse.Namespace) -> list[str]:
+    """The command line that `add_arguments` parses into these options."""
+    valued = {"--validate": options.validate, "--ranks": options.ranks}
+    flags = [f"{flag}={value}" for flag, value in valued.items() if value is not None]
+    return [options.config, *options.overrides, *flags, *["--dry-run"] * options.dry_run]
 
 
 def run(options: argparse.Namespace) -> int:
     from moe_plugin.training.config import load_config
+    from moe_plugin.training.stack import require_usable_gpu
 
     if options.ranks is not None:
         require_positive_int("--ranks", options.ranks)
         if not options.dry_run:
             raise SettingError(
-                "--ranks is for --dry-run. To train on several, use scripts/train.sh."
+                "--ranks is for --dry-run. To train on several, use `moe-plugin launch`."
             )
     config = load_config(options.config, options.overrides)
     if options.dry_run:
         _dry_run(config, options.ranks)
         return 0
 
+    require_usable_gpu()
     prepare_for_megatron()
     from moe_plugin.training.config.saved_runs import require_data
     from moe_plugin.training.loop import train

@@ -1,11 +1,13 @@
-"""Finds which of Transformer Engine, Apex and Triton can be used, without importing Megatron."""
+"""Finds whether the GPU, Transformer Engine, Apex and Triton can be used, without Megatron."""
 
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -22,6 +24,8 @@ _TRITON_KERNELS = (
     "megatron.core.ssm.ops.common.causal_conv1d_varlen",
     "megatron.core.transformer.moe.ops.paged_stash",
 )
+# The drivers' device files. Unlike the PCI bus, a container has them only if it was given a GPU.
+_DEVICES, _GPU_FILES = Path("/dev"), ("nvidia[0-9]*", "kfd")
 
 
 class Stack(NamedTuple):
@@ -47,6 +51,30 @@ def find_stack() -> Stack:
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def why_gpu_is_unusable() -> str | None:
+    """Why torch cannot use this machine's GPU. None if it can, or if no GPU is visible."""
+    masks = {os.environ.get(f"{vendor}_VISIBLE_DEVICES") for vendor in ("CUDA", "HIP")}
+    if masks & {"", "-1"} or torch.cuda.is_available():
+        return None
+    # torch counts devices through NVML, which works even if the driver is too old for its CUDA.
+    if not (torch.cuda.device_count() or any(any(_DEVICES.glob(name)) for name in _GPU_FILES)):
+        return None
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # the first, from a CPU build
+        return f"torch {torch.__version__} cannot use this machine's GPU ({quoted(error)})"
+    return None
+
+
+def require_usable_gpu() -> None:
+    """Refuse to fall back to the CPU on a machine that has a GPU."""
+    if reason := why_gpu_is_unusable():
+        raise RunError(
+            f"{reason}. Install a build of torch for this GPU and its driver, or update the "
+            "driver. To run on the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
+        )
 
 
 def hide_unusable_libraries() -> None:

@@ -1,4 +1,4 @@
-"""scripts/train.sh and scripts/train.sbatch. Nodes are launchers that meet on loopback."""
+"""`moe-plugin launch`, through its scripts. Nodes are launchers that meet on loopback."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from moe_plugin.cli import launch
+from moe_plugin.cli import main, torchrun
 from moe_plugin.cli.exits import say_error
 from moe_plugin.errors import SettingError
 from tests.support.programs import executable
@@ -199,7 +199,19 @@ def test_a_wrong_variable(monkeypatch, variables, message):
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
     with pytest.raises(SettingError, match=message):
-        launch.launch([])
+        torchrun.launch([])
+
+
+@pytest.mark.parametrize(
+    ("given", "passed_on"),
+    [
+        ("--dry-run --ranks 8 tiny a=1 b=2", "tiny a=1 b=2 --ranks=8 --dry-run"),
+        ("tiny --validate run a=1", "tiny a=1 --validate=run"),
+    ],
+)
+def test_the_ranks_get_every_argument(monkeypatch, given, passed_on):
+    monkeypatch.setattr(torchrun, "launch", " ".join)
+    assert main(["launch", *given.split()]) == passed_on
 
 
 @pytest.fixture

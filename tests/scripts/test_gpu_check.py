@@ -1,158 +1,138 @@
-"""scripts/gpu_check.sh, rehearsed on the CPU."""
+"""The parts of scripts/gpu_check.sh, which include those of `moe-plugin check`."""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-import tarfile
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from moe_plugin.check import parts
+from scripts import gpu_check
+from tests.check.test_runner import verdicts
 from tests.support.programs import executable
 from tests.support.training import ROOT
 
-SCRIPT = ROOT / "scripts" / "gpu_check.sh"
+PARTS = {part.name: part for group in gpu_check.GROUPS.values() for part in group}
 
 
-def gpu_check(folder, *arguments, python=sys.executable):
-    environment = os.environ | {"PYTHON": str(python), "CUDA_VISIBLE_DEVICES": ""}
-    command = [SCRIPT, "--out", "results", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+def rehearse(folder, *names):
+    command = [ROOT / "scripts" / "gpu_check.sh", "--out", "results", "--rehearse", *names]
+    environment = os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(
+        [*command, "--time-limit", "300"],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "results"
 
 
-def verdicts(folder):
-    summary = (folder / "results" / "summary.txt").read_text()
-    return dict(re.findall(r"^(\S+) +(passed|FAILED|TIMED OUT) in", summary, re.MULTILINE))
-
-
-def fake_python(folder, body):
-    return executable(folder / "python", body)
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """An H100, on a machine with no compute-sanitizer, where each part prints its command."""
+    properties = SimpleNamespace(name="An H100", major=9)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.version, "hip", None)
+    executable(tmp_path / "timeout", 'shift; echo "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return properties
 
 
 @pytest.mark.slow
 def test_rehearsal_of_one_part(tmp_path):
-    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "bench-torch")
-    assert verdicts(tmp_path) == {"bench-torch": "passed"}, done.stdout
-
-
-def test_a_part_leaves_json_and_one_archive_holds_everything(tmp_path):
-    body = 'case "$*" in *pytest*) echo "= 1 failed, 7 passed in 3s ="; exit 1 ;; esac'
-    gpu_check(
-        tmp_path, "test-cuda", python=fake_python(tmp_path, f"{body}; echo True True An H100")
-    )
-    result = json.loads((tmp_path / "results" / "test-cuda.json").read_text())
-    assert result.items() >= {"verdict": "FAILED", "tests": "1 failed, 7 passed"}.items()
-    assert (result["part"], result["device"]) == ("test-cuda", "An H100")
-    with tarfile.open(tmp_path / "results" / "all.tar.gz") as archive:
-        assert sorted(archive.getnames()) == ["summary.txt", "test-cuda.json", "test-cuda.log"]
-
-
-@pytest.mark.parametrize(
-    ("counts", "verdict"), [("2 skipped", "ALL SKIPPED"), ("1 passed, 2 skipped", "passed")]
-)
-def test_a_part_that_ran_no_test_has_not_passed(tmp_path, counts, verdict):
-    body = f'case "$*" in *pytest*) echo "== {counts} in 3s ==" ;; *) echo True True H100 ;; esac'
-    gpu_check(tmp_path, "test-megatron-graphs", python=fake_python(tmp_path, body))
-    result = json.loads((tmp_path / "results" / "test-megatron-graphs.json").read_text())
-    assert result["verdict"] == verdict
+    assert verdicts(rehearse(tmp_path, "bench-torch")) == {"bench-torch": "passed"}
 
 
 @pytest.mark.exhaustive
 def test_rehearsal(tmp_path):
-    done = gpu_check(tmp_path, "--rehearse", "--time-limit", "300", "all")
-    assert done.returncode == 0, done.stdout
-    assert done.stdout.startswith("GPU: none (a rehearsal on the CPU)")
-    assert list(verdicts(tmp_path).values()) == ["passed"] * 21
-    assert re.search("test-te +skipped: .*(not installed|needs a GPU)", done.stdout)
-    assert "auto-fp8" in (tmp_path / "results" / "bench-fp8.json").read_text()
-    assert "triton_dispatch" in (tmp_path / "results" / "bench-launches.json").read_text()
-    assert '"mode": "layer"' in (tmp_path / "results" / "bench-layer.json").read_text()
-    assert '"layout": "per_expert"' in (tmp_path / "results" / "bench-per-expert.json").read_text()
-    assert " 4 passed" in (tmp_path / "results" / "test-fp8.log").read_text()
+    out = rehearse(tmp_path, "all")
+    summary = (out / "summary.txt").read_text()
+    assert summary.startswith("GPU: none (a rehearsal on the CPU)")
+    absent = {"test-te", *(part.name for part in parts.RIVALS)}
+    assert verdicts(out) == dict.fromkeys(PARTS.keys() - absent, "passed")
+    assert re.search("test-te +skipped: .*(not installed|needs a GPU)", summary)
+    assert "auto-fp8" in (out / "bench-fp8.json").read_text()
+    assert "triton_dispatch" in (out / "bench-launches.json").read_text()
+    assert '"mode": "layer"' in (out / "bench-layer.json").read_text()
+    assert '"layout": "per_expert"' in (out / "bench-per-expert.json").read_text()
+    assert " 4 passed" in (out / "test-fp8.log").read_text()
     for backend, variants in (("cuda", 2), ("triton", 2), ("torch", 1)):
-        report = json.loads((tmp_path / "results" / f"bench-{backend}.json").read_text())
+        report = json.loads((out / f"bench-{backend}.json").read_text())
         assert {r["contestant"] for r in report["results"]} >= {backend, "loop"}
-        assert f" {variants} passed" in (tmp_path / "results" / f"test-{backend}.log").read_text()
+        assert f" {variants} passed" in (out / f"test-{backend}.log").read_text()
 
 
-def test_a_crash_or_a_hang_hides_no_other_part(tmp_path):
-    body = 'case "$*" in *bench*triton*) sleep 60 ;; *pytest*triton) kill -SEGV $$ ;; esac; echo X'
-    parts = ("test-triton", "bench-triton", "bench-torch")
-    done = gpu_check(tmp_path, "--time-limit", "2", *parts, python=fake_python(tmp_path, body))
-    assert done.returncode == 1
-    assert verdicts(tmp_path) == dict(zip(parts, ("FAILED", "TIMED OUT", "passed"), strict=True))
+def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own():
+    for group in gpu_check.GROUPS.values():
+        assert 0 < sum(part.seconds for part in group) <= 540
+    for name, part in PARTS.items():
+        options = " ".join(part.command[part.command.index("-m") :])
+        assert name.startswith("bench") == ("--peer" in options)  # or all installed would race
+        assert bool(re.search("liger|sonicmoe|deepgemm", options)) == (part in parts.RIVALS)
+        for file in re.findall(r"\btests/\S+", options):
+            assert (ROOT / file).exists(), f"{name}: {file}"
+
+
+def test_the_manual_lists_every_part():
+    page = (ROOT / "docs" / "deployment.md").read_text()
+    assert not [name for name in (*gpu_check.GROUPS, *PARTS) if f"`{name}`" not in page]
+
+
+def test_parts_run_once_each_in_the_order_given_and_core_by_default(gpu, tmp_path):
+    assert gpu_check.main([]) == 0
+    assert [*verdicts(tmp_path / "gpu-check")] == [part.name for part in gpu_check.CORE]
+    assert (tmp_path / "gpu-check" / "train.log").read_text().startswith("150 ")
+
+    assert gpu_check.main(["bench-layer", "--out", "here", "train", "quick", "--time-limit=7"]) == 0
+    rest = [part.name for part in parts.QUICK if part.name != "bench-layer"]
+    assert [*verdicts(tmp_path / "here")] == ["bench-layer", "train", *rest]
+    log = (tmp_path / "here" / "bench-layer.log").read_text()
+    assert re.fullmatch(f"7 .* bench .* --output {tmp_path}/here/bench-layer.json\n", log)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "reason"),
-    [("False False AMD Instinct", "no kernels"), ("True True H100", "no compute-sanitizer")],
+    ("major", "part", "reason"),
+    [
+        (10, "sanitize-cuda", "no kernels"),
+        (9, "sanitize-cuda", "no compute-sanitizer"),
+        (8, "bench-fp8", "no FP8 kernels"),
+    ],
 )
-def test_a_part_that_cannot_run_says_why(tmp_path, monkeypatch, gpu, reason):
-    folders = [
-        path for path in os.get_exec_path() if not shutil.which("compute-sanitizer", path=path)
-    ]
-    monkeypatch.setenv("PATH", os.pathsep.join(folders))
-    done = gpu_check(tmp_path, "sanitize-cuda", python=fake_python(tmp_path, f"echo {gpu}"))
-    assert re.search(f"sanitize-cuda +skipped: .*{reason}", done.stdout)
+def test_a_part_that_cannot_run_says_why(gpu, capsys, major, part, reason):
+    gpu.major = major
+    gpu_check.main([part])
+    assert re.search(f"{part} +skipped: .*{reason}", capsys.readouterr().out)
 
 
-def test_te_runs_its_own_tests_where_its_gate_passes(tmp_path):
-    body = (
-        'case "$*" in *reasons_against*) ;; *pytest*) echo "$@" ;; *) echo True True H100 ;; esac'
-    )
-    done = gpu_check(tmp_path, "test-te", python=fake_python(tmp_path, body))
-    assert verdicts(tmp_path) == {"test-te": "passed"}
-    assert "tests/backends/te/test_conformance.py tests/backends/te/test_layer.py" in done.stdout
+def test_the_sanitizer_fails_its_part(gpu, tmp_path, capsys):
+    executable(tmp_path / "timeout", 'shift 2; exec "$@"')
+    executable(tmp_path / "compute-sanitizer", 'echo "$PYTORCH_NO_CUDA_MEMORY_CACHING $*"; exit 1')
+    assert gpu_check.main(["sanitize-cuda"]) == 1
+    assert verdicts(tmp_path / "gpu-check") == {"sanitize-cuda": "FAILED"}
+    assert re.search("1 --error-exitcode 1 .* pytest .* -k cuda and", capsys.readouterr().out)
 
 
-def test_the_sanitizer_fails_its_part(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    fake_python(tmp_path, 'echo "$@"; exit 1').rename(tmp_path / "compute-sanitizer")
-    done = gpu_check(tmp_path, "sanitize-cuda", python=fake_python(tmp_path, "echo True True H100"))
-    assert verdicts(tmp_path) == {"sanitize-cuda": "FAILED"}
-    assert re.search("--error-exitcode 1 .* pytest .* -k cuda and", done.stdout)
-
-
-def calls_of(folder, monkeypatch, *arguments):
-    """Each part's time limit and command, on a machine that has every optional package."""
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    executable(folder / "timeout", 'shift 2; echo "$@"')
-    executable(folder / "compute-sanitizer", "true")
-    python = fake_python(
-        folder, 'case "$*" in *reasons_against*) ;; *) echo True True H100 ;; esac'
-    )
-    done = gpu_check(folder, *arguments, python=python)
-    assert done.returncode == 0
-    assert "skipped" not in done.stdout
-    logs = {part: (folder / "results" / f"{part}.log").read_text() for part in verdicts(folder)}
-    return {part: (int(log.split()[0]), log) for part, log in logs.items()}
-
-
-def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own(tmp_path, monkeypatch):
-    groups = [(), ("tests",), ("sanitizer",), ("benchmarks",), ("rivals",)]
-    *_, rivals = calls = [calls_of(tmp_path, monkeypatch, *group) for group in groups]
-    assert all(0 < sum(seconds for seconds, _ in group.values()) <= 540 for group in calls)
-    everything = calls_of(tmp_path, monkeypatch, "all")
-    assert [*everything] == [part for group in calls for part in group]
-
-    for part, (_, command) in everything.items():
-        assert part.startswith("bench") == ("--peer" in command)  # or all installed would race
-        assert bool(re.search("liger|sonicmoe|deepgemm", command)) == (part in rivals)
-        for file in re.findall(r"\btests/\S+", command):
-            assert (ROOT / file).exists(), f"{part}: {file}"
-    assert "--layout per_expert" in everything["bench-per-expert"][1]
-    assert re.search("compute-sanitizer .*test_routing.py", everything["sanitize-moves"][1])
-
-
-def test_without_a_gpu_nothing_passes(tmp_path):
-    done = gpu_check(tmp_path)
-    assert done.returncode == 2
-    assert "no PyTorch that sees a GPU" in done.stderr
-
-
-def test_unknown_part(tmp_path):
-    done = gpu_check(tmp_path, "tritan")
-    assert done.returncode == 2
-    assert re.search("unknown part: tritan.*test-triton", done.stderr, re.DOTALL)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "no PyTorch that sees a GPU"),
+        (["tritan"], "(?s)unknown part: tritan.*test-triton"),
+        (["--time-limit=0"], "--time-limit=0 is not valid"),
+        (["--rehearse", f"--out={__file__}/out"], "Cannot make --out"),
+    ],
+)
+def test_a_check_that_cannot_start(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.chdir(tmp_path)
+    assert gpu_check.main(arguments) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not any(tmp_path.iterdir())

@@ -1,12 +1,16 @@
-"""The trainer with, without and between Transformer Engine and Apex."""
+"""The trainer with, without and between Transformer Engine and Apex, and on an unusable GPU."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
+from moe_plugin.cli import main
+from moe_plugin.training import stack
 from tests.support.ranks import on_ranks
 from tests.support.te_source import folders_of
 from tests.support.training import (
@@ -134,3 +138,53 @@ def train_with_apexs_norm(folder):
 
 def test_rms_norm_with_apex_and_no_te(tmp_path):
     assert on_ranks(1, train_with_apexs_norm, tmp_path) == [{"torch"}]
+
+
+@pytest.fixture
+def old_driver(monkeypatch, tmp_path):
+    """torch's own calls, as they answer then. `tmp_path` is /dev."""
+
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(stack, "_DEVICES", tmp_path)
+    for vendor in ("CUDA", "HIP"):
+        monkeypatch.delenv(f"{vendor}_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("device_file", "counted", "visible", "unusable"),
+    [
+        ("nvidia3", 0, None, True),
+        ("kfd", 0, None, True),
+        ("dxg", 1, "0", True),  # under WSL, where only NVML tells
+        ("nvidiactl", 0, None, False),
+        ("nvidia0", 0, "", False),
+        ("nvidia0", 0, "-1", False),
+    ],
+)
+def test_which_machines_have_an_unusable_gpu(
+    old_driver, monkeypatch, tmp_path, device_file, counted, visible, unusable
+):
+    (tmp_path / device_file).touch()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: counted)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert bool(stack.why_gpu_is_unusable()) == unusable
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"), [("train tiny", "CUDA_VISIBLE_DEVICES="), ("check", "--rehearse")]
+)
+def test_an_unusable_gpu_stops_the_command(
+    old_driver, monkeypatch, tmp_path, capsys, command, remedy
+):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # so that `main` sets no variable for good
+    assert main(command.split()) != 0
+    assert re.search(f"cannot use .* too old .* {remedy}", capsys.readouterr().err)
+    assert [file.name for file in tmp_path.iterdir()] == ["nvidia0"]

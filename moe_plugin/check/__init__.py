@@ -1,0 +1,1 @@
+"""The GPU check: its parts, and what runs them."""
