@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Runs what CI leaves out: the exhaustive cases, and other releases of what the plugin builds on.
+# Runs what CI leaves out: the exhaustive cases, other releases of our dependencies, and the image.
 set -euo pipefail
 
-ALL_PARTS=(cases te triton megatron transformers stacks)
+ALL_PARTS=(cases te triton megatron transformers stacks image)
 for part in "$@"; do
   if [[ " ${ALL_PARTS[*]} " != *" $part "* ]]; then
     echo "usage: scripts/sweep.sh [PART ...], with any of: ${ALL_PARTS[*]} (default: all)" >&2
@@ -67,6 +67,11 @@ for part in "$@"; do
       # verl does not import on megatron-core 0.21, and ms-swift requires one before 0.20.
       older=$(install_aside "$current" megatron-core-0.19.2 --no-deps megatron-core==0.19.2)
       PYTHONPATH=$older test_current -m exhaustive tests/test_stacks.py || failed+=(stacks)
+      ;;
+    image)
+      { command -v buildah && command -v mmdebstrap; } >/dev/null ||
+        { apt-get update && apt-get install --yes --no-install-recommends buildah mmdebstrap; }
+      .ci/image.sh || failed+=(image)
       ;;
   esac
 done

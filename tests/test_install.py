@@ -1,12 +1,15 @@
-"""An installed package holds every file, and trains with no checkout in sight."""
+"""An installed package holds every file, and launches and checks with no checkout in sight."""
 
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.training import ROOT, read_metrics
 
@@ -49,9 +52,7 @@ def as_repository(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("publish", [as_wheel, as_repository])
-def test_an_install_trains_outside_the_checkout(tmp_path, publish):
+def installed_from(publish, tmp_path):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     checkout.mkdir()
     for name in (*SOURCES, ".gitignore"):
@@ -64,11 +65,35 @@ def test_an_install_trains_outside_the_checkout(tmp_path, publish):
     installed = files_under(site / "moe_plugin")
     assert installed == files_under(ROOT / "moe_plugin") | recipes
     assert {"backends/cuda/kernels/gemm.cu", "configs/base.yaml"} < {*installed}
+    return site, {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
+
+@pytest.mark.slow
+def test_a_wheel_checks_a_launch_on_two_ranks(tmp_path):
+    site, environment = installed_from(as_wheel, tmp_path)
+    command = (site / "bin" / "moe-plugin", "check", "--rehearse", "--time-limit=600", "launch")
+    run(*command, cwd=tmp_path, NPROC_PER_NODE="2", PET_LOG_DIR="logs", **environment)
+    summary = (tmp_path / "gpu-check" / "summary.txt").read_text()
+    assert re.search("launch +passed", summary)
+    log = (tmp_path / "gpu-check" / "launch.log").read_text()
+    assert re.search("(?s)experts run on the torch backend.*Trained to step 2", log)
+    assert {rank.name for rank in tmp_path.glob("logs/*/attempt_0/*")} == {"0", "1"}  # torchrun's
+
+
+@pytest.mark.slow
+def test_an_install_from_git_trains_with_its_own_files(tmp_path):
+    site, environment = installed_from(as_repository, tmp_path)
     command = (sys.executable, "-c", LAUNCHER, site / "bin" / "moe-plugin")
-    environment = {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     output = run(*command, "train", "tiny", "training.steps=2", cwd=tmp_path, **environment)
     used = json.loads(output.splitlines()[-1])
     assert {f"{site}/moe_plugin/{n}" for n in ("training/loop.py", "configs/tiny.yaml")} < {*used}
     assert all(file.startswith(f"{site}/") for file in used)
     assert [line["step"] for line in read_metrics(tmp_path / "runs" / "tiny")] == [1, 2]
+
+
+def test_the_image_pins_each_requirement_and_nvidias_torch_satisfies_ours():
+    image = runpy.run_path(str(ROOT / "docker" / "install_dependencies.py"))
+    declared = {image["name_of"](line): line for line in image["declared_requirements"]()}
+    assert {"cuda-bindings", "nvidia-cuda-nvrtc"} < {*declared}
+    assert {*declared} - {*image["pins"]()} == {"torch", "numpy"}  # which the base brings
+    assert Requirement(declared["torch"]).specifier.contains("2.11.0a0+nv26.2")

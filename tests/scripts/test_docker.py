@@ -1,4 +1,4 @@
-"""What scripts/docker.sh asks of Docker. The Dockerfile's steps are run by .ci/image.py."""
+"""What scripts/docker.sh asks of Docker. .ci/image.sh builds and runs the image."""
 
 import os
 import subprocess
