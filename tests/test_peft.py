@@ -140,7 +140,7 @@ def test_the_kernels_give_pefts_result_and_nothing_is_merged(case):
     check(pair(config, family), ranks)
 
 
-def test_active_adapters_are_joined_until_their_ranks_pass_the_limit():
+def test_active_adapters_are_joined_until_their_ranks_pass_the_limit(caplog):
     models = pair()
     for model in models:
         torch.manual_seed(1)
@@ -154,6 +154,7 @@ def test_active_adapters_are_joined_until_their_ranks_pass_the_limit():
         for model in models:
             model.base_model.set_adapter(active)
         check(models, ranks, merged)
+        assert caplog.text.count("the active ranks add up to 257") == len(merged)
 
 
 def test_an_adapter_of_a_bias_is_left_to_peft():
@@ -169,6 +170,17 @@ def test_a_wrapper_with_another_update_is_left_to_peft():
     for model in (models := pair()):
         model.experts.__class__ = Doubled
     check(models, (2, 0), ["down_proj"])
+
+
+def test_an_old_release_of_peft_keeps_merging(monkeypatch, caplog):
+    models = pair()
+    for model in models:  # With two adapters, peft itself does not use the method.
+        torch.manual_seed(1)
+        model.add_adapter("second", lora())
+        model.base_model.set_adapter(["default", "second"])
+    monkeypatch.delattr(ParamWrapper, "get_delta_factors")
+    check(models, (0, 0), BOTH)
+    assert caplog.text.count("this release of peft is too old") == 1
 
 
 def test_mixed_batches_are_still_refused_by_peft():
@@ -313,7 +325,7 @@ def test_a_whole_model_with_gradient_checkpointing(family, reentrant):
 
 
 def test_checkpointing_frees_a_weight_that_peft_has_merged():
-    model, seen = pair(lora(["down_proj"], r=257))[1], []
+    model, seen = pair(lora(["down_proj"], r=300))[1], []
 
     def note(experts, _):
         seen.append(weakref.ref(experts.down_proj.untyped_storage()))

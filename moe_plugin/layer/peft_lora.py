@@ -8,6 +8,7 @@ no care. The adapters stay in peft's modules, which save, load and merge them as
 """
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,8 @@ from wrapt import register_post_import_hook
 from moe_plugin.backends.gpu.limits import MAX_RANK
 from moe_plugin.backends.interface import Factors, Projection
 from moe_plugin.layer.grouped_linear import GroupedLinear
+
+logger = logging.getLogger(__name__)
 
 # Whether a module that is called with these keywords takes factors for its parameter of this name.
 TakesFactors = Callable[[nn.Module, str, Mapping[str, Any]], bool]
@@ -34,52 +37,67 @@ def patch_peft(takes_factors: TakesFactors) -> None:
 
 
 def _patch(takes_factors: TakesFactors, layer: ModuleType) -> None:
-    wrapper_class: Any = getattr(layer, "ParamWrapper", None)
-    if not hasattr(wrapper_class, "get_delta_factors"):
-        return  # Earlier releases lay the factors out in other ways.
-    merge_and_call = wrapper_class.forward
+    if (wrapper_class := getattr(layer, "ParamWrapper", None)) is None:
+        return  # This release has no `target_parameters`.
+    pefts_forward = wrapper_class.forward
 
-    @functools.wraps(merge_and_call)
+    @functools.wraps(pefts_forward)
     def forward(wrapper: Any, x: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         name = wrapper.parameter_name
-        if (
-            takes_factors(wrapper.get_base_layer(), name, kwargs)
-            and "adapter_names" not in kwargs
-            and _has_usual_update(type(wrapper), wrapper_class)
-            and (factors := _active_factors(wrapper)) is not None
-        ):
-            kwargs["lora"] = {**kwargs.get("lora", {}), name: factors}
-            return wrapper.base_layer(x, *args, **kwargs)
-        return merge_and_call(wrapper, x, *args, **kwargs)
+        is_ours = takes_factors(wrapper.get_base_layer(), name, kwargs)
+        if is_ours and "adapter_names" not in kwargs and (adapters := _adapters_to_add(wrapper)):
+            if obstacle := _obstacle(wrapper, adapters, wrapper_class):
+                _report_merging(obstacle)
+            else:
+                kwargs["lora"] = {**kwargs.get("lora", {}), name: _factors(wrapper, adapters)}
+                return wrapper.base_layer(x, *args, **kwargs)
+        return pefts_forward(wrapper, x, *args, **kwargs)
 
     wrapper_class.forward = forward
 
 
-def _has_usual_update(subclass: Any, wrapper_class: Any) -> bool:
-    return (
-        subclass.get_delta_factors is wrapper_class.get_delta_factors
-        and subclass.get_delta_weight is wrapper_class.get_delta_weight
+def _adapters_to_add(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def _obstacle(wrapper: Any, adapters: list[str], wrapper_class: Any) -> str:
+    """Why the kernels cannot compute these adapters, if they cannot."""
+    if not hasattr(wrapper_class, "get_delta_factors"):  # Their layout has changed over time.
+        return "this release of peft is too old; upgrade it to 0.21 or later"
+    kind = type(wrapper)
+    if (
+        kind.get_delta_factors is not wrapper_class.get_delta_factors
+        or kind.get_delta_weight is not wrapper_class.get_delta_weight
+        or any(name in wrapper.lora_variant for name in adapters)
+    ):
+        return "the kernels compute only plain LoRA"
+    rank = sum(wrapper.lora_A[name].weight.shape[0] for name in adapters) // wrapper.num_experts
+    if rank > MAX_RANK:
+        return f"the active ranks add up to {rank}, and the kernels take at most {MAX_RANK}"
+    return ""
+
+
+@torch.compiler.disable
+@functools.cache
+def _report_merging(obstacle: str) -> None:
+    logger.warning(
+        "peft merges LoRA into the experts' weights at every call, which is slow: %s.", obstacle
     )
 
 
-def _active_factors(wrapper: Any) -> Factors | None:
-    """The active adapters as one, whose rank is the sum of theirs. None leaves the call to peft.
+def _factors(wrapper: Any, adapters: list[str]) -> Factors:
+    """The adapters as one, whose rank is the sum of theirs.
 
     `get_delta_factors` would not do: it reads the weight, which may be costly or quantised, and
     rounds the factors to its dtype.
     """
-    names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    if wrapper.disable_adapters or wrapper.merged or not names:
-        return None
-    if any(name in wrapper.lora_variant for name in names):
-        return None
-    experts = wrapper.num_experts
-    if sum(wrapper.lora_A[name].weight.shape[0] for name in names) > MAX_RANK * experts:
-        return None
+    experts, scales = wrapper.num_experts, wrapper.scaling
     # A is [E * rank, in] and B is [out, rank * E], even if the weight is stored transposed.
-    a = [wrapper.lora_A[n].weight.unflatten(0, (experts, -1)) * wrapper.scaling[n] for n in names]
-    b = [wrapper.lora_B[n].weight.unflatten(1, (-1, experts)).permute(2, 0, 1) for n in names]
-    return Factors(a[0], b[0]) if len(names) == 1 else Factors(torch.cat(a, 1), torch.cat(b, 2))
+    a = [wrapper.lora_A[n].weight.unflatten(0, (experts, -1)) * scales[n] for n in adapters]
+    b = [wrapper.lora_B[n].weight.unflatten(1, (-1, experts)).permute(2, 0, 1) for n in adapters]
+    return Factors(a[0], b[0]) if len(adapters) == 1 else Factors(torch.cat(a, 1), torch.cat(b, 2))
 
 
 def projection_with_factors(wrapper: nn.Module) -> Projection:
