@@ -19,6 +19,7 @@ _FIGURES = {
     "experts": ("step_tflops", "The experts, forward and backward, in TFLOP/s"),
     "layer": ("step_tflops", "A whole `MoELayer`, forward and backward, in TFLOP/s"),
     "step": ("step_ms", "A whole training step, in ms"),
+    "lora": ("step_ms", "transformers' experts with LoRA, forward and backward, in ms / peak MiB"),
     "host": ("host_ms", "The host's work for a step, in ms, over a driver that launches nothing"),
 }
 
@@ -66,6 +67,8 @@ def _benchmark(name: str, document: Document) -> str:
         shown = "failed" if result["failure"] else f"{result[figure]:.3g}"
         if on_ranks and not result["failure"]:
             shown = f"{result[figure]:.4g} / {result['sent_bytes'] / 2**20:.3g}"
+        if document["mode"] == "lora" and not result["failure"]:
+            shown = f"{result[figure]:.4g} / {result['peak_bytes'] / 2**20:.4g}"
         cells[result["shape"], result["contestant"]].append(shown)
     if not cells:
         return f"[{name}]({name}) holds no result."
@@ -77,6 +80,7 @@ def _benchmark(name: str, document: Document) -> str:
     setting += f", {document['simd']}" if document["device"] == "CPU" and "simd" in document else ""
     setting += ", in the `per_expert` layout" * (document.get("layout") == "per_expert")
     setting += ", with the router in that dtype" * (not document.get("fp32_router", True))
+    setting += f", rank {document['lora_rank']}" if "lora_rank" in document else ""
     table = _table(["Shape", *(f"`{contestant}`" for contestant in contestants)], rows)
     return f"{title}{counts} ([{name}]({name}); {setting}):\n\n{table}"
 

@@ -100,6 +100,11 @@ BACKENDS = ("te", *_LOADERS)
 BACKEND_CHOICES = ("auto", *BACKENDS)
 
 
+def takes_factors(requested: str, fp8: str | None) -> bool:
+    """Whether a layer with these options can compute LoRA from its factors."""
+    return not fp8 and requested != "te"
+
+
 def preference(problem: Problem) -> tuple[tuple[str, ...], str]:
     """The order in which `auto` tries the backends, and why."""
     if problem.fp8 and not problem.fp8.is_blockwise:

@@ -37,6 +37,7 @@ class Task:
     fp32_router: bool = True  # If not, a whole layer's router computes in `dtype`.
     ranks: int = 1  # each of which has the shape's experts and, on average, its rows
     top_k: int | None = None  # the model's
+    lora_rank: int = 16
 
 
 @dataclass

@@ -18,6 +18,7 @@ MODES = {
     "experts": "moe_plugin.bench.modes.experts",
     "layer": "moe_plugin.bench.modes.layer",
     "step": "moe_plugin.bench.modes.step",
+    "lora": "moe_plugin.bench.modes.lora",
     "host": "scripts.host_time.race",
 }
 
@@ -37,6 +38,8 @@ def run_benchmark(
         "repeats": tasks[0].repeats,
         "shapes": {task.name: vars(task.shape) for task in tasks},
     }
+    if mode == "lora":
+        header |= {"lora_rank": tasks[0].lora_rank, "top_k": tasks[0].top_k}
     by_task: dict[str, list[Result]] = {}
 
     def save() -> list[Result]:

@@ -28,6 +28,7 @@ _PEERS_BY_MODE = {
     "experts": PEERS,
     "layer": LAYER_PEERS,
     "step": ("sequential",),
+    "lora": ("grouped_mm", "frozen"),
     "host": ("loop", "triton_dispatch", "ddp"),
 }
 _GPU_PATIENCE = 300  # seconds; longer than a backend takes to start. A CPU may just be slow.
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=MODES,
         default="experts",
         help="the experts alone (default), a whole MoELayer, a whole training step of MODEL, "
-        "or the host's work over a driver that launches nothing",
+        "a step with peft's LoRA, or the host's work over a driver that launches nothing",
     )
     what.add_argument(
         "--tune",
@@ -80,6 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--narrow-router",
         action="store_true",
         help="in --mode layer: route in --dtype, not in fp32",
+    )
+    parser.add_argument("--rank", type=int, help=f"in --mode lora; default: {Task.lora_rank}")
+    parser.add_argument(
+        "--top-k", type=int, help="in --mode lora: experts for each token; default: MODEL's, or 8"
     )
     parser.add_argument("--repeats", type=int, default=10, help="samples for each figure")
     parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
@@ -152,7 +157,8 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
         "layout": options.layout or "stacked",
         "fp32_router": not options.narrow_router,
         "ranks": launched_ranks(),
-        "top_k": top_k,
+        "top_k": options.top_k or top_k,
+        "lora_rank": options.rank or Task.lora_rank,
     }
     return [
         Task(name, shape, dtype, options.repeats, backends, peers, **common)
@@ -201,6 +207,7 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingError(
             "--narrow-router applies only to --mode layer; add that, or leave it out."
         )
+    _check_lora(options)
     if options.tune is not None:
         if not 0 < options.tune < math.inf:
             raise SettingError(f"--tune {options.tune:g} is not valid; give positive seconds.")
@@ -213,4 +220,19 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingError(
             f"--chart {chart} cannot be written; name a {' or '.join(_CHART_FORMATS)} file in a "
             "folder that exists."
+        )
+
+
+def _check_lora(options: argparse.Namespace) -> None:
+    for flag, value in (("--rank", options.rank), ("--top-k", options.top_k)):
+        if value is not None:
+            require_positive_int(flag, value)
+            if options.mode != "lora":
+                raise SettingError(
+                    f"{flag} applies only to --mode lora; add that, or leave it out."
+                )
+    if options.mode == "lora" and (options.layout or len(options.backend or ()) > 1):
+        raise SettingError(
+            "--mode lora runs transformers' experts, which have one layout and one backend at a "
+            "time; pass no --layout, and at most one --backend."
         )

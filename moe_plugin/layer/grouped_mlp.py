@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.backends import Needs
+from moe_plugin.backends import Needs, takes_factors
 from moe_plugin.backends.activation import Activation, Softcaps
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.interface import Projection, Weights
@@ -261,8 +261,10 @@ class GroupedMLP(nn.Module):
         return owner if self._queue is None else DelayingPolicy(owner, self._queue)
 
     def _projection(self, linear: nn.Module) -> Projection:
-        """FP8 and `te` take no LoRA factors, so for them peft's wrapper merges the weight."""
-        if isinstance(linear, GroupedLinear) or self._fp8 or self._requested_backend == "te":
+        """Unless it is asked for LoRA's factors, peft's wrapper merges them into the weight."""
+        if isinstance(linear, GroupedLinear) or not takes_factors(
+            self._requested_backend, self._fp8
+        ):
             return linear(None)
         from moe_plugin.layer.peft_lora import projection_with_factors  # It imports the compiler.
 

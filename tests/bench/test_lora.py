@@ -71,8 +71,9 @@ def test_a_shape_that_cannot_run_is_refused(shape, options, message):
         ("--rank 4", "--rank applies only to --mode lora"),
         ("--top-k 4", "--top-k applies only to --mode lora"),
         ("--mode lora --rank 0", "--rank"),
+        ("--mode lora --fp8 blockwise", "leave FP8 out"),
         ("--mode lora --backend torch triton", "one --backend"),
-        ("--mode lora --layout per_expert", "--layout does not apply"),
+        ("--mode lora --layout per_expert", "pass no --layout"),
     ],
 )
 def test_options_that_do_not_apply_are_refused(arguments, message, capsys):

@@ -105,7 +105,7 @@ class _Work:
                 target_parameters=["gate_up_proj", "down_proj"],
                 init_lora_weights=False,
             )
-            peft.get_peft_model(block, config)  # type: ignore[arg-type]
+            peft.get_peft_model(block, config)
         return block["experts"]
 
     def step(self, experts: nn.Module, mark: Mark) -> list[Tensor]:
