@@ -22,6 +22,7 @@ import moe_plugin.transformers
 from moe_plugin import GroupedMLP
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.bench import footprint
+from moe_plugin.layer import peft_lora
 from tests.support import exhaustive
 from tests.support.cases import DEVICE, assert_matches, make_layer
 from tests.support.families import tiny_config, tiny_model
@@ -50,6 +51,14 @@ def path_taken():
     path.ranks = {call.args[0].problem.ranks for call in ran.call_args_list}
     path.backends = {call.args[0].name for call in ran.call_args_list}
     path.merged = {call.args[1] for call in put.call_args_list}
+
+
+@pytest.fixture
+def warnings():
+    """Those that a new process would log."""
+    peft_lora._report_merging.__wrapped__.cache_clear()
+    with mock.patch.object(peft_lora.logger, "warning") as log:
+        yield lambda: [call.args[0] % call.args[1:] for call in log.call_args_list]
 
 
 def build_experts(family, kind):
@@ -140,7 +149,7 @@ def test_the_kernels_give_pefts_result_and_nothing_is_merged(case):
     check(pair(config, family), ranks)
 
 
-def test_active_adapters_are_joined_until_their_ranks_pass_the_limit(caplog):
+def test_active_adapters_are_joined_until_their_ranks_pass_the_limit(warnings):
     models = pair()
     for model in models:
         torch.manual_seed(1)
@@ -154,7 +163,8 @@ def test_active_adapters_are_joined_until_their_ranks_pass_the_limit(caplog):
         for model in models:
             model.base_model.set_adapter(active)
         check(models, ranks, merged)
-        assert caplog.text.count("the active ranks add up to 257") == len(merged)
+        assert len(warnings()) == len(merged)
+    assert "the active ranks add up to 257" in warnings()[0]
 
 
 def test_an_adapter_of_a_bias_is_left_to_peft():
@@ -172,7 +182,7 @@ def test_a_wrapper_with_another_update_is_left_to_peft():
     check(models, (2, 0), ["down_proj"])
 
 
-def test_an_old_release_of_peft_keeps_merging(monkeypatch, caplog):
+def test_an_old_release_of_peft_keeps_merging(monkeypatch, warnings):
     models = pair()
     for model in models:  # With two adapters, peft itself does not use the method.
         torch.manual_seed(1)
@@ -180,7 +190,8 @@ def test_an_old_release_of_peft_keeps_merging(monkeypatch, caplog):
         model.base_model.set_adapter(["default", "second"])
     monkeypatch.delattr(ParamWrapper, "get_delta_factors")
     check(models, (0, 0), BOTH)
-    assert caplog.text.count("this release of peft is too old") == 1
+    [warning] = warnings()
+    assert "this release of peft is too old" in warning
 
 
 def test_mixed_batches_are_still_refused_by_peft():
