@@ -188,3 +188,13 @@ def test_an_unusable_gpu_stops_the_command(
     assert main(command.split()) != 0
     assert re.search(f"cannot use .* too old .* {remedy}", capsys.readouterr().err)
     assert [file.name for file in tmp_path.iterdir()] == ["nvidia0"]
+
+
+@pytest.mark.smoke
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
+def test_the_reason_is_torchs_own(monkeypatch, tmp_path):
+    """One environment has a CPU build, and the other a CUDA build with no driver."""
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(stack, "_DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert re.search("not compiled with CUDA|driver", stack.why_gpu_is_unusable())
