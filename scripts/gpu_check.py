@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe_plugin.check import parts
-from moe_plugin.check.needs import cuda_kernels, program
+from moe_plugin.check.needs import cuda_kernels, package, program
 from moe_plugin.check.runner import Need, Part
 from moe_plugin.cli import check
 from moe_plugin.cli.exits import exit_status
@@ -136,7 +136,19 @@ SANITIZER = [
         pytest_part("sanitize-moves", 240, ROUTING, MOVES, f"({MOVES}) and one and slot", workers=0)
     ),
 ]
+FINE_TUNING = [
+    pytest_part(
+        "test-lora",
+        150,
+        "test_peft.py bench/test_lora.py",
+        "on_the_gpus or on_an_h100",
+        "fp32_adapters",
+        needs=[package("peft")],
+        workers=0,  # It times the GPU.
+    ),
+]
 GROUPS = {"core": CORE, "tests": TESTS, "sanitizer": SANITIZER, **parts.GROUPS}
+GROUPS["fine-tuning"] = FINE_TUNING + parts.FINE_TUNING
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -28,7 +28,7 @@ def _bench(
     gpu_needs: Sequence[Need] = (),
     **environment: str,
 ) -> Part:
-    """`options` must name the peers, or the benchmark would time all that are installed."""
+    """Where the mode has a choice of peers, `options` makes it, or all installed ones are timed."""
     command = f"bench --repeats 5 --shape {shapes} {options} --output {{json}}"
     rehearsal = f"bench --repeats 1 --shape 64x32x4x256 {rehearsed or options} --output {{json}}"
     environment["MOE_PLUGIN_SELF_CHECK"] = "0"  # It would take much of the time limit.
@@ -90,6 +90,15 @@ BENCHMARKS = [
     _bench("triton", 50, "fine-grained gpt-oss", "--backend triton --peer loop grouped_mm"),
     _bench("torch", 30, "fine-grained gpt-oss", "--backend torch --peer loop grouped_mm"),
 ]
+FINE_TUNING = [
+    _bench(
+        "lora",
+        90,
+        "2048x768x128x32768 qwen3-30b",
+        "--mode lora",
+        needs=[package("peft")],
+    ),
+]
 # These compile or autotune for minutes, so they never share a time limit with our own figures.
 RIVALS = [
     _bench("liger", 260, "fine-grained", f"{_LAYER} --peer liger", needs=[package("liger_kernel")]),
@@ -105,4 +114,5 @@ RIVALS = [
         gpu_needs=[fp8_kernels],
     ),
 ]
-GROUPS = {"quick": QUICK, "benchmarks": BENCHMARKS, "rivals": RIVALS}  # The first is the default.
+# The first is the default.
+GROUPS = {"quick": QUICK, "benchmarks": BENCHMARKS, "fine-tuning": FINE_TUNING, "rivals": RIVALS}

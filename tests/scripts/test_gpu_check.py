@@ -75,7 +75,8 @@ def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own():
         assert 0 < sum(part.seconds for part in group) <= 540
     for name, part in PARTS.items():
         options = " ".join(part.command[part.command.index("-m") :])
-        assert name.startswith("bench") == ("--peer" in options)  # or all installed would race
+        if name.startswith("bench") and part not in parts.FINE_TUNING:
+            assert "--peer" in options, name  # or all that are installed would race
         assert bool(re.search("liger|sonicmoe|deepgemm", options)) == (part in parts.RIVALS)
         for file in re.findall(r"\btests/\S+", options):
             assert (ROOT / file).exists(), f"{name}: {file}"
