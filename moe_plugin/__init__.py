@@ -1,7 +1,8 @@
-"""A fused grouped-MLP expert layer for Megatron-Core.
+"""Fused kernels for the experts of mixture-of-experts models.
 
-The public interface is `enable`, `GroupedMLP`, `routed_experts`, `make_graphed`, and what
-`moe_plugin.megatron` and `moe_plugin.transformers` export.
+Call `enable` to use them in a Megatron or transformers job. In your own model, use the module
+`GroupedMLP` or the function `routed_experts`, and `make_graphed` for CUDA graphs.
+`moe_plugin.megatron` and `moe_plugin.transformers` give finer control over those two libraries.
 """
 
 import importlib

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 def enable(backend: str | None = None, **options: Any) -> None:
     """Turn the plugin on for this process.
 
-    Every Megatron MoE layer that is built from now on has the fused experts, and transformers
-    accepts `experts_implementation="moe_plugin"`. Neither is imported until the program does so.
+    Call this before building the model. Every Megatron MoE layer then gets the fused experts, and
+    transformers accepts `experts_implementation="moe_plugin"`. This call imports neither library.
 
-    The arguments are those of `moe_plugin.megatron.with_fused_experts`. Any that is left out comes
-    from the environment variable MOE_PLUGIN_OPTIONS. A later call replaces an earlier one's.
+    It takes the options of `moe_plugin.megatron.with_fused_experts`, and reads any that you leave
+    out from the environment variable MOE_PLUGIN_OPTIONS. Calling it again replaces the options.
     """
     if backend is not None:
         options["backend"] = backend

@@ -45,16 +45,16 @@ T = TypeVar("T")
 
 
 def make_graphed(layer: Layer, sample_args: Sequence[Any]) -> Layer:
-    """Return a twin of `layer`, sharing its parameters, that replays CUDA graphs.
+    """Capture `layer` in CUDA graphs, and return a layer that replays them.
 
-    There is a graph for forward, one for backward and, if `need_backward_dw()`, one for
-    `backward_dw()`. They hold the addresses of the parameters and of any `main_grad`, so call
-    this after wrapping the model in DDP.
+    The result shares the original's parameters. Forward, backward and `backward_dw()` each get a
+    graph. The graphs hold the addresses of the parameters and of any `main_grad`, so call this
+    after wrapping the model in DDP.
 
     Args:
-        layer: A `GroupedMLP` on a GPU.
-        sample_args: `(x, tokens_per_expert, probs)`, or the arguments of `routed`. Only shapes and
-            dtypes matter: the graphs serve both calls, for any number of rows up to the sample's.
+        layer: A `GroupedMLP` on a GPU, which must be able to use the "cuda" or "triton" backend.
+        sample_args: Example arguments for `forward` or `routed`. Only their shapes and dtypes
+            matter. The result supports both calls, with any number of rows up to the sample's.
     """
     if not isinstance(layer, GroupedMLP) or len(sample_args) != 3:
         raise TypeError("make_graphed takes a GroupedMLP and (x, tokens_per_expert, probs).")

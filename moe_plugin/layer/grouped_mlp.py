@@ -33,34 +33,42 @@ PICKLE_FORMAT = 2
 
 
 class GroupedMLP(nn.Module):
-    """The MLPs of several experts, run together over rows that are sorted by expert.
+    """All the expert MLPs of one MoE layer, computed together by fused grouped GEMMs.
 
-    For a row x of expert e with router probability p:
+    Call `routed` with unsorted tokens and the router's choices, or call the layer itself with rows
+    that are sorted by expert. A row is one token assigned to one expert. For a row x of expert e
+    with router probability p, the layer computes:
 
         y = (act(x · W1[e]ᵀ + b1[e]) * p) · W2[e]ᵀ + p * b2[e]
 
-    A parameter that has a `main_grad` gets its gradient added there; any other gets `.grad`.
+    If a parameter has a `main_grad` attribute, its gradient is added there instead of to `.grad`.
 
     Args:
-        num_experts: The number of experts in this layer (on this rank).
+        num_experts: The number of experts on this rank.
         hidden_size: The width of the input and the output.
-        ffn_hidden_size: The width of one expert's activation.
-        activation: The gated "swiglu", "post_clamp_swiglu", "geglu", "tanh_geglu", "quick_geglu"
-            or "situ_glu", or the ungated "gelu", "tanh_gelu" or "squared_relu".
-        clamp: Caps a gated activation's gate from above and its linear half on both sides.
-            "post_clamp_swiglu" caps the gate after SiLU.
-        linear_offset: Added to a gated activation's linear half, after the clamp.
+        ffn_hidden_size: The inner width of each expert.
+        activation: "swiglu", "post_clamp_swiglu", "geglu", "tanh_geglu", "quick_geglu" or
+            "situ_glu", which split fc1's output into a gate half and an up half; or the ungated
+            "gelu", "tanh_gelu" or "squared_relu".
+        clamp: Limits gate from above and up on both sides. "post_clamp_swiglu" clamps the gate
+            after SiLU instead of before.
+        linear_offset: A constant that is added to up, after the clamp.
         bias: Whether both projections have a bias.
-        delay_wgrad: Leave the parameters' gradients to `backward_dw()`.
-        fp8: "blockwise" runs the GEMMs in FP8, and "blockwise_hybrid" does so with E5M2 gradients.
-            The "te" backend also has "tensorwise" and "mxfp8", each with a hybrid, and "nvfp4".
-        backend: "te", "cuda", "triton", "torch", or "auto" for the first that suits the layer.
-        layout: "stacked" for one weight and one bias per projection, "per_expert" for
-            `weight0`, `bias0`, `weight1`, ...
-        glu_interleave_size: fc1's rows hold gate and up in alternating blocks of this size, not
-            all gate rows first. Transformer Engine's fused MLP needs 32; other backends pay a copy.
-        softcaps: The soft caps of "situ_glu", for gate and for up. By default (4, 25), as in
-            Kimi K3. The second may be None.
+        delay_wgrad: Whether backward leaves the parameters' gradients to `backward_dw()`.
+        fp8: An FP8 recipe for the GEMMs: "blockwise", or "blockwise_hybrid" for E5M2 gradients.
+            The "te" backend also has "tensorwise", "tensorwise_hybrid", "mxfp8", "mxfp8_hybrid"
+            and "nvfp4".
+        backend: The kernels to run: "cuda", "triton", "te" or "torch". "auto" chooses for the
+            layer's device and dtype.
+        layout: "stacked" gives each projection one `weight` and one `bias` for all experts.
+            "per_expert" gives it `weight0`, `bias0`, `weight1` and so on.
+        dtype: The parameters' dtype.
+        device: The parameters' device.
+        glu_interleave_size: Stores fc1's gate and up rows in alternating blocks of this size,
+            instead of all gate rows first. Transformer Engine's fused MLP needs 32. It slows the
+            other backends.
+        softcaps: The soft caps of "situ_glu" for gate and up. The default is Kimi K3's (4, 25).
+            If the second is None, up is not capped.
     """
 
     _interleave: int | None = None
@@ -132,13 +140,14 @@ class GroupedMLP(nn.Module):
         probs: Tensor,
         routing: Routing | None = None,
     ) -> Tensor:
-        """Run each expert on its rows.
+        """Run each expert on its rows, and return a tensor of the same shape as `x`.
 
         Args:
-            x: `[rows, hidden_size]`, expert 0's rows first. Rows beyond the sum of the counts
-                may hold anything; their outputs and gradients are zero.
-            tokens_per_expert: `[num_experts]` integers, on any device.
+            x: `[rows, hidden_size]`, sorted by expert. Rows beyond the sum of the counts are
+                padding. They may hold anything, and their outputs and gradients are zero.
+            tokens_per_expert: Each expert's number of rows, as a list or a tensor on any device.
             probs: `[rows]`, each row's router probability.
+            routing: For internal use. To pass unsorted tokens, call `routed`.
         """
         batch = Batch(x, probs, routing or counts_as_tensor(tokens_per_expert))
         if not prefers_op(weights := self._weights()):
@@ -155,8 +164,8 @@ class GroupedMLP(nn.Module):
 
         Args:
             tokens: `[tokens, hidden_size]`, in any order.
-            indices: `[tokens, top_k]` experts. -1 is a dropped slot.
-            weights: `[tokens, top_k]` router probabilities. A dropped slot's may hold anything.
+            indices: `[tokens, top_k]`, the experts that each token chose. -1 drops a choice.
+            weights: `[tokens, top_k]`, the router probabilities. A dropped choice's is ignored.
         """
         return self(tokens, None, weights, Routing(indices))  # as a call, for the module's hooks
 
@@ -173,7 +182,7 @@ class GroupedMLP(nn.Module):
     def backward_dw(self) -> None:
         """Compute the parameters' gradients for the oldest backward pass that still lacks them.
 
-        Does nothing unless wgrads are delayed.
+        This does nothing unless the layer has `delay_wgrad`.
         """
         if self._queue is not None and self.need_backward_dw():
             announcements = self._queue.run_oldest()
@@ -182,15 +191,16 @@ class GroupedMLP(nn.Module):
                 visit(announcements)
 
     def discard_wgrads(self) -> None:
-        """Drop the gradients that wait for `backward_dw()`, as for a batch that is skipped."""
+        """Drop the weight gradients that are waiting for `backward_dw()`, to skip a batch."""
         if self._queue is not None:
             self._queue.discard()
 
     def cache_fp8_weights(self) -> None:
-        """Quantise the weights once, and reuse them until their gradients are read for an update.
+        """Quantise the weights once, and reuse them for all of this step's micro-batches.
 
-        Call it before each step's first micro-batch. It is your promise that until then nothing
-        writes to the weights through `.data` or a shared buffer, unless you call it again.
+        Call this before each step's first micro-batch. The cache ends when the gradients are read,
+        as by an optimizer. If you write to the weights through `.data` or a shared buffer before
+        then, call this again.
         """
         if self._fp8:
             weights = self._held_weights()
@@ -207,7 +217,7 @@ class GroupedMLP(nn.Module):
 
     @property
     def backend_name(self) -> str:
-        """The backend that a call would run on now. `auto` follows the device and the dtype."""
+        """The backend that the next call will use. With "auto", `.to()` can change it."""
         return self._choice().engine_for(unwrapped(self.linear_fc1).first_weight()).name
 
     def extra_repr(self) -> str:
