@@ -60,6 +60,23 @@ def shape_of(experts: Any, rows: int) -> Shape:
     )
 
 
+def experts_like(shape: Shape) -> Any:
+    """For a layer that a training config describes, a family's module that computes it."""
+    from transformers import AutoConfig
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    family, kind = ("gpt_oss", GptOssExperts) if shape.bias else ("mixtral", MixtralExperts)
+    config: Any = AutoConfig.for_model(family)
+    config.hidden_size, config.intermediate_size = shape.hidden_size, shape.ffn_hidden_size
+    config.num_local_experts, config.swiglu_limit = shape.num_experts, shape.clamp or 1.0
+    with torch.device("meta"):
+        experts = kind(config)
+    if shape_of(experts, shape.rows) != shape:
+        raise SettingError("neither Mixtral's nor gpt-oss's experts compute this layer.")
+    return experts
+
+
 def activation_of(experts: Any) -> Match:
     match = match_activation(experts, _sizes(experts)[2])
     assert match is not None, "`shape_of` refuses any other"
@@ -113,6 +130,7 @@ def _download(name: str) -> Path:
 def _skeleton(name: str, config: Any) -> Any:
     import transformers
 
+    register()  # A config may name it.
     # Some families, such as those with several modalities, have no entry in `AutoModel`.
     named = (getattr(transformers, kind, None) for kind in config.architectures or ())
     kind = None if type(config) in transformers.MODEL_MAPPING else next(filter(None, named), None)

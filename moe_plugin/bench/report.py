@@ -11,27 +11,27 @@ from moe_plugin.bench.results import FP8_SUFFIX, Result, uses_grad
 from moe_plugin.bench.shapes import Shape
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
 
 
-def _mebibytes(value: float) -> str:
-    return _figure(value / 2**20)
+def mebibytes(value: float) -> str:
+    return figure(value / 2**20)
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "forward_ms": ("forward", _figure),
-    "dgrad_ms": ("dgrad", _figure),
-    "wgrad_ms": ("wgrad", _figure),
-    "step_ms": ("step ms", _figure),
+    "forward_ms": ("forward", figure),
+    "dgrad_ms": ("dgrad", figure),
+    "wgrad_ms": ("wgrad", figure),
+    "step_ms": ("step ms", figure),
     "step_spread": ("spread", "{:.0%}".format),
     "step_tflops": ("TFLOP/s", "{:.3g}".format),
-    "outside_experts_ms": ("routing", _figure),
+    "outside_experts_ms": ("routing", figure),
     "host_ms": ("host ms", "{:.3g}".format),
     "cold_host_ms": ("cold ms", "{:.3g}".format),
-    "saved_bytes": ("saved MiB", _mebibytes),
-    "peak_bytes": ("peak MiB", _mebibytes),
-    "sent_bytes": ("sent MiB", _mebibytes),
+    "saved_bytes": ("saved MiB", mebibytes),
+    "peak_bytes": ("peak MiB", mebibytes),
+    "sent_bytes": ("sent MiB", mebibytes),
     "launches": ("launches", str),
     "compilations": ("compilations", str),
 }
@@ -45,15 +45,15 @@ def shape_report(title: str, results: Sequence[Result]) -> str:
         values = [(getattr(result, name), _COLUMNS[name][1]) for name in columns]
         cells = ["-" if value is None else show(value) for value, show in values]
         rows.append([result.contestant, result.counts, *cells])
-    lines = _aligned(rows)
+    lines = aligned(rows)
 
     if by_kernel := [result for result in timed if result.kernel_ms]:
         laps = [n for n in ("plan", "quantise", *GEMMS) if any(n in r.kernel_ms for r in timed)]
         rows = [
-            [r.contestant, r.counts, *(_figure(r.kernel_ms.get(n, 0)) for n in laps)]
+            [r.contestant, r.counts, *(figure(r.kernel_ms.get(n, 0)) for n in laps)]
             for r in by_kernel
         ]
-        lines += _aligned([["ms by kernel", "", *laps], *rows])
+        lines += aligned([["ms by kernel", "", *laps], *rows])
         lines += _against_deepgemm(by_kernel)
     lines += [_ratios(result, timed) for result in timed if result.speedup]
     lines += [f"{r.contestant}, {r.counts}: failed: {r.failure}" for r in results if r.failure]
@@ -66,7 +66,7 @@ def launches_report(results: Sequence[Result]) -> str:
         return "\nLaunches were not counted: PyTorch's profiler saw none."
     shapes, names = (list(dict.fromkeys(column)) for column in zip(*counted, strict=True))
     rows = [[shape, "", *(counted.get((shape, name), "-") for name in names)] for shape in shapes]
-    return "\n".join(["", *_aligned([["launches a step", "", *names], *rows])])
+    return "\n".join(["", *aligned([["launches a step", "", *names], *rows])])
 
 
 def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
@@ -87,7 +87,7 @@ def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
             gains[name] = min(times[False]) / min(times[True])
     rows_each = {name: shapes[name].rows // shapes[name].num_experts for name in gains}
     table = [[name, "", str(rows_each[name]), f"{gain:.2f}x"] for name, gain in gains.items()]
-    lines = _aligned([["FP8, with cached weights", "", "rows an expert", "speed"], *table])
+    lines = aligned([["FP8, with cached weights", "", "rows an expert", "speed"], *table])
 
     series = defaultdict(list)  # shapes that differ only in their rows
     for name in sorted(gains, key=rows_each.__getitem__, reverse=True):
@@ -121,7 +121,7 @@ def _ratios(result: Result, others: Sequence[Result]) -> str:
     return line
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     """Two columns of names, then figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [

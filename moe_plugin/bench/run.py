@@ -44,7 +44,7 @@ def run_benchmark(
 
     def save() -> list[Result]:
         results = [result for results in by_task.values() for result in results]
-        _write(output, header | {"results": [*map(dataclasses.asdict, results)]})
+        write_json(output, header | {"results": [*map(dataclasses.asdict, results)]})
         return results
 
     save()
@@ -81,7 +81,7 @@ def call_in(mode: str, function: str, *arguments: object) -> Any:
     return getattr(importlib.import_module(MODES[mode]), function)(*arguments)
 
 
-def _write(path: Path | None, document: dict[str, Any]) -> None:
+def write_json(path: Path | None, document: dict[str, Any]) -> None:
     if path is None:
         return
     try:

@@ -44,6 +44,11 @@ def largest_of_ranks(value: float, device: torch.device) -> float:
     return shared.item()
 
 
+def usual_patience() -> float | None:
+    """In seconds, longer than a backend takes to start. A CPU may just be slow."""
+    return 300 if torch.cuda.is_available() else None
+
+
 class WorkerError(Exception):
     """A measurement failed outside any contestant's turn."""
 
@@ -133,6 +138,7 @@ class Rank(Worker):
 
 def _prepare_process() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")  # of the packages that it lacks
+    warnings.filterwarnings("ignore", "SequentialMLP is deprecated")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs every start and stop
     hide_unusable_libraries()
 

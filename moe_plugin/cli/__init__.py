@@ -17,6 +17,7 @@ _COMMANDS = (
     "prepare",
     "export",
     "plot",
+    "compare",
     "doctor",
     "check",
     "kernels",

@@ -19,10 +19,11 @@ from moe_plugin.bench.model import ModelChoice, read_model
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import MODES, run_benchmark
 from moe_plugin.bench.shapes import BREAK_EVEN_SHAPES, SHAPES, Shape, shape_named
-from moe_plugin.bench.worker import Rank, Worker
+from moe_plugin.bench.worker import Rank, Worker, usual_patience
 from moe_plugin.cli.model import add_model_arguments, chosen_model, launched_ranks
 from moe_plugin.errors import SettingError, require_positive_int
 from moe_plugin.layer.grouped_linear import LAYOUTS
+from moe_plugin.training.stack import require_usable_gpu
 
 _PEERS_BY_MODE = {
     "experts": PEERS,
@@ -31,7 +32,6 @@ _PEERS_BY_MODE = {
     "lora": ("grouped_mm", "frozen"),
     "host": ("loop", "triton_dispatch", "ddp"),
 }
-_GPU_PATIENCE = 300  # seconds; longer than a backend takes to start. A CPU may just be slow.
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 _CLONE = Path(__file__).parents[2]
 
@@ -93,9 +93,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
+    if options.mode != "host":
+        require_usable_gpu()
     if launched_ranks() > 1:
         return _run_as_a_rank(options)
-    worker = Worker(_GPU_PATIENCE if torch.cuda.is_available() else None)
+    worker = Worker(usual_patience())
     driver = _idle_driver() if options.mode == "host" else contextlib.nullcontext()
     with driver, contextlib.closing(worker):
         tasks = _tasks(options, worker)

@@ -20,6 +20,7 @@ from moe_plugin.cli.model import add_model_arguments, chosen_model
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import quoted
 from moe_plugin.installed import installed_te, version_on_record
+from moe_plugin.training.stack import default_device, find_stack, why_gpu_is_unusable
 
 # Triton's distribution is named after the build of torch that brought it.
 _TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
@@ -31,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from moe_plugin.training.stack import default_device, find_stack
-
     logging.getLogger("moe_plugin.backends").setLevel(logging.ERROR)  # the table says it all
     device = default_device()
     device = torch.device("cuda", 0) if device.type == "cuda" else device
@@ -105,7 +104,7 @@ def _devices() -> list[str]:
         gpu = torch.cuda.get_device_properties(index)
         arch, sms = chip_of(torch.device("cuda", index))
         gpus.append(f"cuda:{index} {gpu.name}, {arch}, {sms} SMs, {gpu.total_memory >> 30} GiB")
-    return gpus or [f"cpu ({platform.machine()})"]
+    return gpus or [f"cpu ({platform.machine()})", *filter(None, [why_gpu_is_unusable()])]
 
 
 def _describe(problem: Problem, needs: Needs) -> dict[str, Any]:

@@ -59,3 +59,14 @@ def test_a_transformers_folder_is_judged_as_one_ranks_share(doctor, tmp_path):
     layer = json.loads(doctor(str(tmp_path), "--ep", "2", "--json").out)["layer"]
     wanted = {"num_experts": 2, "hidden_size": 32, "ffn_hidden_size": 64, "bias": True}
     assert layer.items() >= (wanted | {"activation": "quick_geglu", "clamp": 7.0}).items()
+
+
+@pytest.mark.parametrize("command", ["doctor", "bench", "compare"])
+@pytest.mark.usefixtures("doctor")  # which restores the loggers
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(command, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for module in ("training.stack", "cli.doctor"):
+        monkeypatch.setattr(f"moe_plugin.{module}.why_gpu_is_unusable", lambda: "an old driver")
+    is_doctor = command == "doctor"
+    assert main([command, *["absent.yaml"] * (not is_doctor)]) == (0 if is_doctor else 1)
+    assert "an old driver" in "".join(capsys.readouterr())

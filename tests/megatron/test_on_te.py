@@ -15,6 +15,7 @@ from tests.support.te_source import BLACKWELL, check_under
         ("bridge families interleaving routing", "not exhaustive"),
         ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive"),
         ("blockwise_experts trainer", "not exhaustive"),
+        exhaustive("compare", "exhaustive"),
         exhaustive("cuda_graphs families", "exhaustive"),
     ],
 )

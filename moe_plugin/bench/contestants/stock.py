@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
 from moe_plugin.bench.results import FP8_SUFFIX, backend_of, uses_grad
@@ -41,20 +42,20 @@ def moe_layer(name: str, work: Workload, layout: str | None = None) -> Any:
     layer = unfilled_layer(name, work, layout or work.layout)
     for local_name, parameter in layer.experts.named_parameters():
         work.lend(parameter, *stacked_place(local_name), uses_grad(name))
-    if name.endswith(FP8_SUFFIX):
+    if name.endswith(FP8_SUFFIX) and backend_of(name) not in STOCK:  # TE caches by itself.
         layer.experts.cache_fp8_weights()
     return layer
 
 
 def unfilled_layer(name: str, work: Workload, layout: str) -> Any:
-    optional.require(name)
+    optional.require(backend_of(name))
     start_megatron()
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer import ModuleSpec, build_module
 
     from moe_plugin.megatron import with_fused_experts
 
-    config = _config(name, work)
+    config = megatron_config(name, work)
     spec = get_moe_module_spec(
         use_te=config.moe_grouped_gemm,
         num_experts=config.num_moe_experts,
@@ -63,7 +64,7 @@ def unfilled_layer(name: str, work: Workload, layout: str) -> Any:
     fp8 = work.fp8 if name.endswith(FP8_SUFFIX) else None
     if name == STOCK_DISPATCHER:
         spec = with_fused_experts(spec, layout=layout, fused_routing=False)
-    elif name not in STOCK:
+    elif backend_of(name) not in STOCK:
         spec = with_fused_experts(spec, backend_of(name), layout=layout, fp8=fp8)
     layer = (
         build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
@@ -100,14 +101,14 @@ def start_megatron() -> None:
     allow_many_compilations()
 
 
-def _config(name: str, work: Workload) -> Any:
+def megatron_config(name: str, work: Workload) -> Any:
     """Every fusion that Megatron has for this layer on this machine is on."""
     from megatron.core.transformer import TransformerConfig
 
     from moe_plugin.megatron.settings import ACTIVATION_FUNCS, activation_options
 
     shape, activation = work.shape, work.problem.activation
-    on_gpu, grouped = work.device.type == "cuda", name in ("te_grouped", "te_op_fuser")
+    on_gpu, grouped = work.device.type == "cuda", backend_of(name) in ("te_grouped", "te_op_fuser")
     plain_swiglu = shape.activation == "swiglu" and not (
         shape.bias or shape.clamp or shape.linear_offset
     )
@@ -115,6 +116,8 @@ def _config(name: str, work: Workload) -> Any:
     options: dict[str, Any] = {}
     if activation.gate_softcap and hasattr(TransformerConfig, _SOFTCAP):
         options = {_SOFTCAP: activation.gate_softcap, f"{_SOFTCAP}_linear": activation.up_softcap}
+    if grouped and name.endswith(FP8_SUFFIX) and (recipe := Recipe.named(work.fp8)):
+        options |= {"fp8": "hybrid" if recipe.hybrid else "e4m3", "fp8_recipe": recipe.scaling}
     if name == "te_op_fuser":
         if not hasattr(TransformerConfig, "use_transformer_engine_op_fuser"):
             raise SettingError("te_op_fuser needs megatron-core 0.18 or later; leave it out.")
@@ -148,5 +151,5 @@ def _config(name: str, work: Workload) -> Any:
         **options,
     )
     if Activation.named(*activation_options(config).values()) != activation:
-        raise SettingError(f"This release of Megatron has no {activation.name} activation.")
+        raise SettingError(f"this release of Megatron has no {activation.name} activation.")
     return config

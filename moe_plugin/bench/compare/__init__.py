@@ -1,0 +1,1 @@
+"""One MoE layer of a user's model, ours beside the stock ones: `moe-plugin compare`."""
