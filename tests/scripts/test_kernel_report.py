@@ -97,13 +97,12 @@ def lora_reports(arch="sm_90"):
     return [asdict(report) for report in reports_on([k for k in listed if k.name in LORA], arch)]
 
 
-@pytest.mark.parametrize("arch", [exhaustive("sm_80"), exhaustive("sm_86"), "sm_90"])
-@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_cuda_with_lora(arch):
     assert_sound(lora_reports(arch), [arch], LORA)
 
 
-@pytest.mark.exhaustive
 @for_each_cuda_12
 def test_cuda_12_with_lora(version):
     assert_sound(under_cuda_12(version, lora_reports), ["sm_90"], LORA)
