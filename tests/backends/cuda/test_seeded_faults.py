@@ -199,6 +199,12 @@ FURTHER = {
         "deadlock|mbarrier|races with|relative error",
         scenario=gathered_low_rank_tiles,
     ),
+    "gatherers that exit before their copies land": Fault(
+        "hopper.cuh",
+        drop("ptx::wait(barrier(FULL, at.stage), !at.parity);"),
+        "narrow, .* exits before the mbarrier has seen its cp.async land",
+        scenario=gathered_low_rank_tiles,
+    ),
     "one factor multicast to two experts": Fault(
         "hopper.cuh",
         {"first.factor_slot() == last.factor_slot()": "true"},

@@ -44,10 +44,12 @@ struct Thread : Actor {
   Block* home;
   Fiber* fiber;
   AsyncGroups copies, box_stores;
-  const Actor* awaits_copies = nullptr;  // an mbarrier, in place of the thread itself
-  void* operands = nullptr;              // of the collective instruction that it is in
-  const char* waits_at = nullptr;        // an instruction
-  u32 waits_on = 0;                      // an mbarrier
+  const Actor* awaits_copies = nullptr;        // an mbarrier, in place of the thread itself
+  const Actor* last_awaited_copies = nullptr;  // such an mbarrier, and its moment then
+  u32 last_awaited_at = 0;
+  void* operands = nullptr;        // of the collective instruction that it is in
+  const char* waits_at = nullptr;  // an instruction
+  u32 waits_on = 0;                // an mbarrier
   bool exited = false;
 
   int lane() const { return thread % LANES; }

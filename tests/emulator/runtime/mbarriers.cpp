@@ -69,6 +69,7 @@ void ptx::arrive_after_copies(u32 address) {
   self->copies.commit();
   self->copies.wait(0);
   self->awaits_copies = nullptr;
+  self->last_awaited_copies = &barrier, self->last_awaited_at = barrier.now;
   arrive_at(barrier);
 }
 

@@ -16,6 +16,9 @@ void thread_main() {
   try {
     launch->run_thread(launch->parameter);
     REQUIRE(self->copies.idle(), "exits with a cp.async in flight");
+    const Actor* const barrier = self->last_awaited_copies;
+    REQUIRE(!barrier || self->follows(*barrier, self->last_awaited_at),
+            "exits before the mbarrier has seen its cp.async land");
     REQUIRE(self->box_stores.idle(), "exits while a TMA store may still read shared memory");
     REQUIRE(self->warp->products.idle(), "exits with a wgmma in flight");
   } catch (const Fault& fault) {

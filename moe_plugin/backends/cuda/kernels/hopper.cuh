@@ -210,7 +210,7 @@ class HopperLoop {
     Cursor at(0);
     for (int i = 0;; ++i) {
       const Tile tile = read(i).tile;
-      if (!tile.steps) return;
+      if (!tile.steps) break;
       Share share(first_gathered_box(tile, 0), thread);
       int copied_steps = tile.steps;
       if constexpr (Tiling::LOW_RANK) copied_steps = op.gemm.weight_steps();
@@ -227,6 +227,9 @@ class HopperLoop {
       }
       if constexpr (Tiling::LOW_RANK) pass(tile.steps - copied_steps, at);
     }
+    // A thread must outlive its copies. In a cluster, the barrier in `leave` sees to that.
+    if constexpr (CLUSTER == 1)
+      for (int i = 0; i < STAGES; ++i, at.advance()) ptx::wait(barrier(FULL, at.stage), !at.parity);
   }
 
   // The producer loads all of a low-rank term's stages, but their barriers still count on us.
