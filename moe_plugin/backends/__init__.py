@@ -5,13 +5,14 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import distributed
 
 from moe_plugin import installed
 from moe_plugin.backends.engine import Engine, determinism_is_asked_for
 from moe_plugin.backends.gpu import self_check
+from moe_plugin.backends.gpu.slabs import SlabKernels
 from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.errors import RunError, SettingError
@@ -57,7 +58,13 @@ def _load_cuda(problem: Problem, named: bool) -> AnyKernels:
         raise UnavailableError("has no FP8 kernels")
     from moe_plugin.backends.cuda import support
 
-    return support.load(problem, named)
+    kernels = support.load(problem, named)
+    if problem.storage:
+        try:
+            kernels.decode = cast(SlabKernels, _load_triton(problem, named)).decode
+        except UnavailableError as reason:
+            raise UnavailableError(f"decodes these weights with Triton ({reason})") from reason
+    return kernels
 
 
 def _load_triton(problem: Problem, named: bool) -> AnyKernels:
@@ -122,6 +129,8 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
     if name == "te":
         if any(problem.ranks):
             raise UnavailableError("has no kernels for LoRA")
+        if problem.storage:
+            raise UnavailableError("cannot read packed or transposed weights")
         from moe_plugin.backends.te import support
 
         engine = te = support.load(problem, named, needs)
@@ -140,7 +149,7 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
         if not named:
             logger.warning("The %s backend %s. The next backend takes its place.", name, reason)
         raise _DistrustedError(reason)
-    if problem.interleave and name != "te":
+    if problem.interleave and name != "te" and not problem.storage:
         reorders = "with gate and up interleaved, it reorders fc1 and its gradient at every call"
         remark = f"{remark}; {reorders}" if remark else reorders
     return engine, remark

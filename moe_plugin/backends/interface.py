@@ -24,6 +24,7 @@ from typing_extensions import TypeVar
 from moe_plugin.backends.activation import Activation  # Older pickles look for it here.
 from moe_plugin.backends.fp8 import QuantisedTensor, Recipe
 from moe_plugin.backends.rows import Gathered, GroupedTensor, Routing, RowMap, Sorted
+from moe_plugin.backends.storage import Layout, Storage, StoredWeight
 
 # One tensor per expert, indexed by expert: stacked along dimension 0, or held separately.
 ExpertTensors = Tensor | tuple[Tensor, ...]
@@ -41,11 +42,19 @@ class Problem(NamedTuple):
     fp8: Recipe | None = None
     interleave: int | None = None  # Gate and up alternate in blocks of this many of fc1's rows.
     ranks: tuple[int, int] = (0, 0)  # of fc1's and of fc2's `Factors`, or 0 for none
+    storage: Storage | None = None  # of weights that must be decoded for each GEMM
 
     def weight_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """One expert's, of fc1 and of fc2."""
         hidden, width = self.hidden_size, self.ffn_hidden_size
         return (self.activation.halves * width, hidden), (hidden, width)
+
+    def layout(self, is_fc1: bool) -> Layout:
+        assert self.storage is not None
+        fc1, fc2 = self.weight_shapes()
+        if is_fc1:
+            return self.storage.layout(*fc1, self.activation.halves, self.interleave)
+        return self.storage.layout(*fc2)
 
 
 class WeightUse(enum.Enum):
@@ -69,7 +78,7 @@ def stacked(tensors: ExpertTensors) -> Tensor:
     return tensors if isinstance(tensors, Tensor) else torch.stack(tensors)
 
 
-W = TypeVar("W", bound=ExpertTensors | QuantisedTensor, default=ExpertTensors)
+W = TypeVar("W", bound=ExpertTensors | QuantisedTensor | StoredWeight, default=ExpertTensors)
 
 
 class Factors(NamedTuple):
@@ -102,7 +111,7 @@ class Projection(NamedTuple, Generic[W]):
     def parameters(self) -> tuple[W, ExpertTensors | None]:
         return self.weight, self.bias
 
-    def flat(self: "Projection") -> tuple[Tensor, ...]:
+    def flat(self: "Projection[Any]") -> tuple[Tensor, ...]:
         return whole_tensors(self.weight) + whole_tensors(self.bias)
 
 
@@ -112,7 +121,7 @@ class Weights(NamedTuple):
 
     @property
     def first(self) -> Tensor:
-        """Every other has the same dtype and device."""
+        """Every other has the same device and, unless the weights are packed, the same dtype."""
         return whole_tensors(self.fc1.weight)[0]
 
     def flat(self) -> tuple[Tensor, ...]:

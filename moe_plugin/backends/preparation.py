@@ -1,7 +1,8 @@
 """Brings weights to the dtype and the order of rows that our kernels take.
 
 Transformer Engine's fused MLP wants fc1 with gate and up in alternating blocks of rows. Our kernels
-take all gate rows first, so they get a reordered copy of such a weight.
+take all gate rows first, so they get a reordered copy of such a weight. A packed or transposed
+weight is only described here, because its GEMM decodes a few experts of it at a time.
 """
 
 import torch
@@ -16,6 +17,9 @@ from moe_plugin.backends.interface import (
 )
 from moe_plugin.backends.interleaving import gate_first
 from moe_plugin.backends.rows import Gathered
+from moe_plugin.backends.storage import Packed, StoredWeight
+
+PreparedWeight = ExpertTensors | StoredWeight
 
 
 def in_dtype(tensors: ExpertTensors, dtype: torch.dtype) -> ExpertTensors:
@@ -43,6 +47,11 @@ class Unquantised:
         return rows
 
     def prepare_weight(
-        self, weight: ExpertTensors, use: WeightUse, into: ExpertTensors | None = None
-    ) -> ExpertTensors:
-        return for_kernels(weight, self.problem, use)
+        self, weight: ExpertTensors, use: WeightUse, into: PreparedWeight | None = None
+    ) -> PreparedWeight:
+        if self.problem.storage is None:
+            return for_kernels(weight, self.problem, use)
+        layout = self.problem.layout(use.is_fc1)
+        if isinstance(weight, Packed):
+            return StoredWeight(weight.data.flatten(2), weight.scales, layout)
+        return StoredWeight(stacked(weight), None, layout)

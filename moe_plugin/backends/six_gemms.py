@@ -152,29 +152,41 @@ class _Wgrad(NamedTuple):
         return [self.probs, *(buffer for each in rows for buffer in buffers_of(each)), *plan]
 
     def run(self, into: Destinations) -> None:
-        kernels, groups = self.kernels, self.groups
         if self.fc2 and any(into.fc2):
-            kernels.wgrad(groups, *self.fc2, self.probs, *into.fc2)
-        if not (self.fc1 and any(into.fc1)):
-            return
-        dh, x = self.fc1
-        if not isinstance(x, GroupedTensor):  # Forward kept it as it came, or kept the tokens.
-            x = _prepared(kernels, groups, x, gradient=False, wgrad=True, rowwise=False)
-        if (block := kernels.problem.interleave) is None:
-            kernels.wgrad(groups, dh, x, None, *into.fc1)
-        else:
-            self._run_interleaved(dh, x, into.fc1, block)
+            self._run(self.fc2, self.probs, into.fc2, interleave=None)
+        if self.fc1 and any(into.fc1):
+            dh, x = self.fc1
+            if not isinstance(x, GroupedTensor):  # Forward kept it as it came, or kept the tokens.
+                x = _prepared(self.kernels, self.groups, x, False, wgrad=True, rowwise=False)
+            self._run(_Operands(dh, x), None, into.fc1, self.kernels.problem.interleave)
 
-    def _run_interleaved(self, dh: Rows, x: Rows, into: ProjectionDestinations, block: int) -> None:
-        """The kernels put the gate rows first, so they fill unrounded buffers to be reordered."""
-        buffers = [None if each is None else _unrounded_like(each.tensors) for each in into]
+    def _run(
+        self,
+        operands: _Operands,
+        bias_scale: Tensor | None,
+        into: ProjectionDestinations,
+        interleave: int | None,
+    ) -> None:
+        """Parameters in another order than the kernels' get their gradients through buffers."""
+        storage = self.kernels.problem.storage
+        if storage and storage.transposed and into.weight:
+            assert isinstance(into.weight.tensors, Tensor), "a stored weight is stacked"
+            into = into._replace(weight=into.weight._replace(tensors=into.weight.tensors.mT))
+        elif interleave is None:
+            self.kernels.wgrad(self.groups, *operands, bias_scale, *into)
+            return
+        buffers = [None if each is None else _buffer_for(each) for each in into]
         weight, bias = (None if each is None else Destination(each, False) for each in buffers)
-        self.kernels.wgrad(self.groups, dh, x, None, weight, bias)
+        self.kernels.wgrad(self.groups, *operands, bias_scale, weight, bias)
         for destination, buffer in zip(into, buffers, strict=True):
             if destination is not None and buffer is not None:
-                destination.receive(interleaved(buffer, block, axis=1))
+                destination.receive(
+                    interleaved(buffer, interleave, axis=1) if interleave else buffer
+                )
 
 
-def _unrounded_like(tensors: ExpertTensors) -> Tensor:
-    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
-    return tensors[0].new_empty((len(tensors), *tensors[0].shape), dtype=dtype)
+def _buffer_for(destination: Destination) -> Tensor:
+    """What will be added to the destination stays unrounded until then."""
+    tensors, first = destination.tensors, destination.tensors[0]
+    dtype = torch.promote_types(first.dtype, torch.float32) if destination.accumulate else None
+    return first.new_empty((len(tensors), *first.shape), dtype=dtype)

@@ -10,6 +10,7 @@ from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.interface import Problem
+from moe_plugin.backends.storage import Storage
 from moe_plugin.functional.inputs import compute_dtype
 
 
@@ -23,6 +24,7 @@ class EngineChoice(NamedTuple):
     fp8: str | None = None
     interleave: int | None = None
     ranks: tuple[int, int] = (0, 0)
+    storage: Storage | None = None
 
     def engine_for(self, weight: Tensor) -> Engine:
         return self.engine_on(weight.device, compute_dtype(weight))
@@ -32,14 +34,5 @@ class EngineChoice(NamedTuple):
 
     def problem_on(self, device: torch.device, dtype: torch.dtype) -> Problem:
         (experts, hidden, width), recipe = self.sizes, Recipe.named(self.fp8)
-        return Problem(
-            experts,
-            hidden,
-            width,
-            self.activation,
-            dtype,
-            device,
-            recipe,
-            self.interleave,
-            self.ranks,
-        )
+        options = recipe, self.interleave, self.ranks, self.storage
+        return Problem(experts, hidden, width, self.activation, dtype, device, *options)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import check_counts
-from moe_plugin.backends.interface import Factors, Problem, Weights, whole_tensors
+from moe_plugin.backends.interface import Factors, Problem, Weights, stacked, whole_tensors
 from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.backends.storage import Packed
 
 _FORM = operator.attrgetter("shape", "dtype", "device")
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's kernels take them
@@ -135,6 +136,9 @@ def _checked_counts(counts: Tensor, num_experts: int, num_rows: int) -> Tensor:
 
 def check_weights(problem: Problem, weights: Weights) -> None:
     """Kernels reach them by address, so an odd one out would be misread, not refused."""
+    if problem.storage is not None:
+        _check_stored(problem, weights)
+        return
     _, dtype, device = _FORM(weights.first)
     for (weight, bias, factors), matrix in zip(weights, problem.weight_shapes(), strict=True):
         if factors is not None:
@@ -142,20 +146,45 @@ def check_weights(problem: Problem, weights: Weights) -> None:
         for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
             if tensors is None:
                 continue
-            stacked = isinstance(tensors, Tensor)
-            shape = (problem.num_experts, *each) if stacked else each
+            is_stacked = isinstance(tensors, Tensor)
+            shape = (problem.num_experts, *each) if is_stacked else each
             forms = [*map(_FORM, whole_tensors(tensors))]
             if forms.count((shape, dtype, device)) == len(forms):
                 continue
             for expert, tensor in enumerate(whole_tensors(tensors)):
                 if tensor.shape != shape:
-                    name = kind if stacked else f"{kind}{expert}"
+                    name = kind if is_stacked else f"{kind}{expert}"
                     raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}.")
                 if tensor.dtype != dtype or tensor.device != device:
                     raise TypeError(
                         f"The experts' parameters mix {dtype} on {device} with {tensor.dtype} on "
                         f"{tensor.device}; call .to() on the whole layer."
                     )
+
+
+def _check_stored(problem: Problem, weights: Weights) -> None:
+    """Decoders convert from whatever dtype they find, so only codes need a particular one."""
+    for name, (weight, bias, factors) in zip(("fc1", "fc2"), weights, strict=True):
+        layout = problem.layout(is_fc1=name == "fc1")
+        if factors is not None:
+            _check_factors(problem, factors, *layout.shape)
+        data, scales = weight if isinstance(weight, Packed) else (stacked(weight), None)
+        if layout.codes and data.itemsize != 1:
+            raise TypeError(
+                f"{name}'s packed weight has been cast to {data.dtype}, which loses its codes; "
+                "load it again, and keep it out of any mixed-precision policy."
+            )
+        for kind, tensor, shape in (
+            ("weight", data.flatten(2), layout.data_shape),
+            ("scales", scales, layout.scales_shape),
+            ("bias", None if bias is None else stacked(bias), (layout.rows,)),
+        ):
+            if tensor is None:
+                continue
+            _check_places(problem, **{f"{name}'s {kind}": tensor})
+            if tensor.shape != (wanted := (problem.num_experts, *shape)):
+                found = tuple(tensor.shape)
+                raise ValueError(f"{name}'s {kind} has shape {found}; it must be {wanted}.")
 
 
 def _check_factors(problem: Problem, factors: Factors, out: int, in_: int) -> None:
@@ -169,6 +198,11 @@ def _check_factors(problem: Problem, factors: Factors, out: int, in_: int) -> No
             )
         if not factor.is_floating_point():
             raise TypeError(f"LoRA's {name} is {factor.dtype}; pass floating-point factors.")
+
+
+def dtype_source(batch: Batch, weights: Weights) -> Tensor:
+    """The tensor whose dtype is the layer's. Packed weights are decoded to that of the tokens."""
+    return batch.x if isinstance(weights.fc1.weight, Packed) else weights.first
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

@@ -18,8 +18,16 @@ from torch.library import CustomOpDef, custom_op
 from moe_plugin.backends import Needs, step
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
-from moe_plugin.backends.interface import Destination, Factors, Problem, Projection, Weights
+from moe_plugin.backends.interface import (
+    Destination,
+    ExpertTensors,
+    Factors,
+    Problem,
+    Projection,
+    Weights,
+)
 from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.backends.storage import Packed, Storage
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.flops import report_flops
 from moe_plugin.functional.inputs import check_weights, checked_batch
@@ -41,17 +49,11 @@ class Plan(NamedTuple):
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Plan":
-        (backend, sizes, activation, needs, fp8, interleave, ranks), device, dtype, *routing = (
-            json.loads(text)
-        )
+        fields, device, dtype, *routing = json.loads(text)
+        backend, sizes, activation, needs, fp8, interleave, ranks, storage = fields
+        options = fp8, interleave, tuple(ranks), Storage(*storage) if storage else None
         choice = EngineChoice(
-            backend,
-            tuple(sizes),
-            Activation(*activation),
-            Needs(*needs),
-            fp8,
-            interleave,
-            tuple(ranks),
+            backend, tuple(sizes), Activation(*activation), Needs(*needs), *options
         )
         dtype = getattr(torch, dtype.removeprefix("torch."))
         return Plan(choice, torch.device(device), dtype, *routing)
@@ -158,12 +160,20 @@ def _trained(plan: str, needed: list[bool]) -> list[bool]:
 
 
 def _weights(w1: list[Tensor], b1: list[Tensor], w2: list[Tensor], b2: list[Tensor]) -> Weights:
-    held = (lambda each: each[0]) if w1[0].dim() == 3 else tuple
+    def held(tensors: list[Tensor]) -> ExpertTensors:
+        if not _are_stacked(w1):
+            return tuple(tensors)
+        return tensors[0] if len(tensors) == 1 else Packed(*tensors)
+
     return Weights(*(Projection(held(w), held(b) if b else None) for w, b in ((w1, b1), (w2, b2))))
 
 
+def _are_stacked(weights: list[Tensor]) -> bool:
+    return weights[0].dim() > 2
+
+
 def _empty_gradients(weights: Sequence[list[Tensor]], needed: list[bool]) -> list[Tensor | None]:
-    experts = () if weights[0][0].dim() == 3 else (len(weights[0]),)
+    experts = () if _are_stacked(weights[0]) else (len(weights[0]),)
     return [
         each[0].new_empty(*experts, *each[0].shape) if is_needed else None
         for each, is_needed in zip(weights, needed[1:5], strict=True)
@@ -193,7 +203,7 @@ def _differentiate(backward: CustomOpDef, ctx: Any, dy: Tensor, _: None) -> tupl
     dp, *given = backward(ctx.plan, ctx.needed, dy, h, x, assignment, probs, *weights)
     dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed[:5])
     dfactors = [given.pop(0) if each else None for each in _trained(ctx.plan, ctx.needed)]
-    is_stacked = weights[0][0].dim() == 3
+    is_stacked = _are_stacked(weights[0])
     each = (
         [None] * length if gradient is None else [gradient] if is_stacked else [*gradient.unbind()]
         for gradient, length in zip(gradients, ctx.lengths[:4], strict=True)

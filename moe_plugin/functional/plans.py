@@ -7,6 +7,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moe_plugin.backends import Needs
 from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.storage import Storage
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.ops import Plan
 
@@ -25,6 +26,7 @@ def plan_for(
         activation,
         choice.needs,
         choice.ranks,
+        () if choice.storage is None else choice.storage,
         (choice.backend, choice.fp8, choice.interleave),
     )
     return _plan(
@@ -44,9 +46,8 @@ def _fixed(value: object) -> object:
 @torch.compiler.assume_constant_result
 def _plan(*arguments: Any) -> tuple[str, bool, bool]:
     """The compiler can pass only plain values to a function that it does not trace."""
-    sizes, activation, needs, ranks, (backend, fp8, interleave), *placement = arguments
-    choice = EngineChoice(
-        backend, sizes, Activation(*activation), Needs(*needs), fp8, interleave, ranks
-    )
+    sizes, activation, needs, ranks, storage, (backend, fp8, interleave), *placement = arguments
+    options = fp8, interleave, ranks, Storage(*storage) if storage else None
+    choice = EngineChoice(backend, sizes, Activation(*activation), Needs(*needs), *options)
     plan = Plan(choice, *placement)
     return plan.text(), plan.engine.traceable, plan.engine.counts_on_device

@@ -11,7 +11,7 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional import ops
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.flops import is_dispatch_mode_active, report_flops
-from moe_plugin.functional.inputs import checked_batch
+from moe_plugin.functional.inputs import checked_batch, dtype_source
 
 
 def are_temporary(weights: Weights) -> bool:
@@ -38,18 +38,14 @@ def through_op(
     eagerly: Callable[[Batch, Weights], Tensor],
 ) -> Tensor:
     """Run the op or, if there is an obstacle, break the graph with the reason and run eagerly."""
-    from moe_plugin.functional.plans import plan_for  # It imports the compiler.
-
     (x, probs, assignment), first = batch, weights.first
-    is_routed, top_k = isinstance(assignment, Routing), None
     if isinstance(assignment, Routing):
         if assignment.most_rows is not None:
             obstacle = obstacle or "the dispatcher's counts are read on the host"
-        top_k, assignment = assignment.top_k, assignment.indices
+        assignment = assignment.indices
     if forward_ad._current_level >= 0:  # The op would give zeros, where eager mode refuses.
         obstacle = obstacle or "it has no forward-mode derivative"
-    dtype = _autocast(first.dtype, first.device)
-    plan, is_traceable, counts_on_device = plan_for(choice, first.device, dtype, is_routed, top_k)
+    plan, is_traceable, counts_on_device = plan_of(choice, batch, weights)
     if not is_traceable:
         obstacle = obstacle or "its backend runs an autograd graph of its own"
     if obstacle and not first.is_meta:
@@ -70,6 +66,16 @@ def through_op(
     lists = [[*whole_tensors(tensors)] for tensors in parameters]
     y, _ = op(plan, x.to(_autocast(x.dtype, x.device)), assignment, probs, *lists)
     return y
+
+
+def plan_of(choice: EngineChoice, batch: Batch, weights: Weights) -> tuple[str, bool, bool]:
+    """`plans.plan_for` of this call."""
+    from moe_plugin.functional.plans import plan_for  # It imports the compiler.
+
+    device, assignment = weights.first.device, batch.assignment
+    dtype = _autocast(dtype_source(batch, weights).dtype, device)
+    top_k = assignment.top_k if isinstance(assignment, Routing) else None
+    return plan_for(choice, device, dtype, isinstance(assignment, Routing), top_k)
 
 
 def _autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:

@@ -12,6 +12,7 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.errors import require_choice
 from moe_plugin.functional import experts
 from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.inputs import dtype_source
 from moe_plugin.functional.tracing import prefers_op, through_op
 from moe_plugin.layer.main_grad import MAIN_GRAD
 
@@ -60,6 +61,11 @@ def routed_experts(
     parameters = Weights(Projection(w1, b1, factors1), Projection(w2, b2, factors2))
     needs = Needs(bias=b1 is not None)
     choice = EngineChoice(backend, (*w2.shape,), function, needs, ranks=parameters.ranks)
+    return run_experts(choice, batch, parameters)
+
+
+def run_experts(choice: EngineChoice, batch: Batch, parameters: Weights) -> Tensor:
+    """For the package's own integrations, whose weights may be in any order or `Storage`."""
     if not prefers_op(parameters):
         return _eagerly(choice, batch, parameters)
     obstacle = MAIN_GRAD.obstacle_to_tracing(parameters)
@@ -88,4 +94,5 @@ def _as_factors(lora: Sequence[Sequence[Tensor] | None]) -> list[Factors | None]
 
 
 def _eagerly(choice: EngineChoice, batch: Batch, parameters: Weights) -> Tensor:
-    return experts(choice.engine_for(parameters.first), batch, parameters, MAIN_GRAD)
+    engine = choice.engine_for(dtype_source(batch, parameters))
+    return experts(engine, batch, parameters, MAIN_GRAD)

@@ -44,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--fp8", choices=BLOCKWISE, help="for triton: the kernels of this recipe")
     parser.add_argument("--routed", action="store_true", help="the kernels of a routed step")
     parser.add_argument("--rank", type=int, default=0, help="of LoRA on both projections")
+    which_kernels = "for triton: only the decoders of packed and transposed weights"
+    parser.add_argument("--decoders", action="store_true", help=which_kernels)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     return exit_status(run, parser.parse_args(arguments))
 
@@ -73,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
 def _compile_cuda(options: argparse.Namespace, problem: Problem) -> list[KernelReport]:
     if problem.fp8:
         raise SettingError("--fp8 needs --backend triton: cuda has no FP8 kernels.")
+    if options.decoders:
+        raise SettingError("--decoders needs --backend triton, whose decoders cuda uses too.")
     architectures = options.arch or ["sm_80", "sm_90"]
     for arch in architectures:
         require_choice("--backend cuda --arch", arch, SHARED_LIMITS)
@@ -102,8 +106,10 @@ def _compile_triton(options: argparse.Namespace, problem: Problem) -> list[Kerne
     # Either would have Triton do something other than compile for --arch.
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.pop("TRITON_OVERRIDE_ARCH", None)
-    from scripts.kernel_report.triton_kernels import compile_step
+    from scripts.kernel_report.triton_kernels import compile_decoders, compile_step
 
+    if options.decoders:
+        return [report for arch in architectures for report in compile_decoders(problem, arch)]
     return [
         r
         for arch in architectures

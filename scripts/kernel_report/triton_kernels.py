@@ -26,6 +26,7 @@ from moe_plugin.backends.interface import (
 )
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.backends.storage import BLOCK_FP8, MXFP4, Storage, StoredWeight
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Kernel
 from moe_plugin.backends.triton.support import kernels_for
@@ -101,6 +102,27 @@ def compile_step(
         *(ProjectionDestinations(*map(main_grad, each.parameters())) for each in weights)
     )
     step.backward(engine, request, *step.forward(engine, request, batch), into)
+    return [_report(name, arch, kernel) for name, kernel in compiled]
+
+
+def compile_decoders(problem: Problem, arch: str) -> list[KernelReport]:
+    """For fc1, in each form that published checkpoints have."""
+    compiled, experts = list[tuple[str, Any]](), problem.num_experts
+    kernels: Any = compiling_kernels(problem._replace(fp8=None), arch, compiled)
+
+    def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty((experts, *shape), dtype=dtype, device=problem.device)
+
+    for storage, interleave, data, scales in (
+        (MXFP4, 1, torch.uint8, torch.uint8),
+        (BLOCK_FP8, None, torch.float8_e4m3fn, torch.float32),
+        (Storage(transposed=True), 1, problem.dtype, None),
+    ):
+        layout = problem._replace(storage=storage, interleave=interleave).layout(is_fc1=True)
+        its_scales = None if scales is None else empty(layout.scales_shape, scales)
+        weight = StoredWeight(empty(layout.data_shape, data), its_scales, layout)
+        counts, buffer = empty((), torch.int64), empty(layout.shape, problem.dtype)
+        kernels.decode(weight, counts, range(experts), buffer)
     return [_report(name, arch, kernel) for name, kernel in compiled]
 
 

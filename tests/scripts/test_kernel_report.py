@@ -212,6 +212,19 @@ def test_triton_with_lora(rank, architectures):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architectures", [["sm_90"], exhaustive([*ARCHITECTURES])])
+def test_the_decoders(architectures):
+    arguments = ("--json", "--decoders", "--shape", "gpt-oss", "--arch", *architectures)
+    reports = json.loads(kernels(*arguments))
+    assert [(r["arch"], r["name"]) for r in reports] == [
+        *itertools.product(architectures, ["unpack", "unpack", "reorder"])
+    ]
+    for report in reports:
+        assert (report["spill_bytes"], report["warnings"]) == (0, []), report
+        assert report["shared_bytes"] <= ARCHITECTURES[report["arch"]][1], report
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "recipe"),
     [

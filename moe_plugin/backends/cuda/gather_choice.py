@@ -99,7 +99,7 @@ def _timed_sizes(real: Problem) -> tuple[Problem, int]:
     expert_bytes = 2 * 6 * sum(rows * columns for rows, columns in real.weight_shapes())
     experts = max(min(real.num_experts, _EXPERTS, _BYTES // expert_bytes), 1)
     token_bytes = _TOP_K * 2 * (4 * hidden + 6 * width)
-    problem = real._replace(num_experts=experts, interleave=None)
+    problem = real._replace(num_experts=experts, interleave=None, storage=None)
     return problem, min(_TOKENS, _BYTES // token_bytes)
 
 

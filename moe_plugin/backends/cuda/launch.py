@@ -16,6 +16,7 @@ from moe_plugin.backends.cuda.driver import Driver
 from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles, narrow_tile
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
+from moe_plugin.backends.gpu.slabs import BUFFER_BYTES, Decoder, slabs
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Destination, LowRankTerm, Problem, Projection
@@ -38,6 +39,8 @@ class PlannedGroups:
 class CudaKernels(Unquantised, Sorter):
     counts_on_device = True
     rank_multiple = ALIGNMENT // 2  # so that rows of 16-bit elements stay aligned
+    buffer_bytes = BUFFER_BYTES
+    decode: Decoder  # Triton's, which the loader provides if the problem has a storage
 
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, driver: Driver) -> None:
         self.problem = problem
@@ -65,16 +68,21 @@ class CudaKernels(Unquantised, Sorter):
     def resized(self, problem: Problem, num_sms: int) -> Self:
         kernels = type(self)(problem, self.tiles, num_sms, self.driver)
         kernels.fuses_gather = self.fuses_gather
+        if problem.storage:
+            kernels.decode = self.decode
         return kernels
 
-    def group(self, counts: Tensor, num_rows: int) -> PlannedGroups:
+    def group(self, counts: Tensor, num_rows: int, slab: range | None = None) -> PlannedGroups:
         experts = self.problem.num_experts
+        tiled = (0, experts) if slab is None else (slab.start, slab.stop)
         raw_counts = device_counts(counts, num_rows, self.problem.device)
         # Each expert has a span of its own, and can end in a partial tile.
         plan_bytes = _PLAN_BYTES + _SPAN_BYTES * (2 * experts + num_rows // TILE_M)
         plan = raw_counts.new_empty(plan_bytes, dtype=torch.uint8)
         counts = raw_counts.new_empty(experts)
-        arguments = Arguments().fields((raw_counts, counts, plan), "ii", experts, num_rows)
+        arguments = Arguments().fields(
+            (raw_counts, counts, plan), "iiii", experts, num_rows, *tiled
+        )
         self._launch(kernel.PLAN, experts, arguments)
         return PlannedGroups(counts, plan)
 
@@ -95,8 +103,8 @@ class CudaKernels(Unquantised, Sorter):
         rows, width = x.shape[0], self.problem.ffn_hidden_size
         like, _ = tokens_and_source(x)
         h, a = like.new_empty(rows, self.halves * width), like.new_empty(rows, width)
-        if rows:
-            arguments = self._token_gemm("fc1_forward", groups, x, fc1, term)
+        for slab, weights in slabs(self, groups, rows, fc1):
+            arguments = self._token_gemm("fc1_forward", slab, x, weights, term)
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
             arguments.fields((probs,), "5f", *self.activation_fields)
             self._launch_token_gemm("fc1_forward", x, probs, term, arguments)
@@ -132,11 +140,12 @@ class CudaKernels(Unquantised, Sorter):
             return dh, a, dp
         num_partials = _ceil_div(width, tile.n) * tile.n // tile.warp_columns
         partials = h.new_empty(num_partials, rows, dtype=torch.float32)
-        arguments = self._token_gemm("fc2_dgrad", groups, dy, fc2, term)
-        arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
-        arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
-        arguments.fields((probs, partials), "i5f", rows, *self.activation_fields)
-        self._launch_token_gemm("fc2_dgrad", dy, probs, term, arguments)
+        for slab, weights in slabs(self, groups, rows, fc2):
+            arguments = self._token_gemm("fc2_dgrad", slab, dy, weights, term)
+            arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
+            arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
+            arguments.fields((probs, partials), "i5f", rows, *self.activation_fields)
+            self._launch_token_gemm("fc2_dgrad", dy, probs, term, arguments)
 
         summing = kernel.probs_grad(probs.dtype)
         arguments = Arguments().fields((groups.plan, partials, dp), "ii", num_partials, rows)
@@ -208,8 +217,8 @@ class CudaKernels(Unquantised, Sorter):
     ) -> Tensor:
         rows, (like, _) = left.shape[0], tokens_and_source(left)
         out = like.new_empty(rows, columns or self.problem.hidden_size)
-        if rows:
-            arguments = self._token_gemm(name, groups, left, projection, term)
+        for slab, weights in slabs(self, groups, rows, projection):
+            arguments = self._token_gemm(name, slab, left, weights, term)
             arguments.row_matrix(out, PATCH_ROWS).fields((probs,), "i", rows)
             self._launch_token_gemm(name, left, probs, term, arguments)
         return out

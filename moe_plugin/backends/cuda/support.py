@@ -1,17 +1,22 @@
 """Decides whether the `cuda` backend can run a problem."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from moe_plugin.backends import UnavailableError
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS, tiles_for
 from moe_plugin.backends.gpu.limits import check_sizes, chip_of, usable_sms
-from moe_plugin.backends.interface import Kernels, Problem
+from moe_plugin.backends.interface import Problem
+
+if TYPE_CHECKING:
+    from moe_plugin.backends.cuda.launch import CudaKernels
 
 _MIN_NVRTC = (12, 3)
 _TUNED_FOR = "sm_90"
 
 
-def load(problem: Problem, named: bool) -> Kernels:
+def load(problem: Problem, named: bool) -> "CudaKernels":
     arch, num_sms = target(problem.device)
     if not named and arch != _TUNED_FOR:
         raise UnavailableError(f"is tuned for {_TUNED_FOR}, and runs on {arch} only if named")

@@ -80,7 +80,7 @@ def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
 def entry_about(kernels: AnyKernels, label: str, *further: object) -> str:
     """The cache's name for a finding about these kernels, at any size, on their GPU."""
     problem, sources = kernels.problem, cache.digest_of_sources(Path(__file__).parents[1])
-    subject = (problem.dtype, problem.activation, problem.fp8, problem.ranks)
+    subject = (problem.dtype, problem.activation, problem.fp8, problem.ranks, problem.storage)
     further = (kernels.tiles, kernels.fuses_gather, *further)
     return cache.entry_name(label, _machine(problem.device), sources, *subject, *further)
 

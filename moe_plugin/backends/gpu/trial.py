@@ -14,6 +14,7 @@ from torch import Tensor
 from moe_plugin.backends import step
 from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
 from moe_plugin.backends.fp8 import BLOCK
+from moe_plugin.backends.gpu.decoder_trial import difference_in_decoding
 from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
@@ -43,15 +44,17 @@ def difference_in_kernels(kernels: AnyKernels) -> str:
     """Try small kernels with the tiles that these have. The result is empty if they are right."""
     real = kernels.problem
     hidden, width, counts = _FP8 if real.fp8 else _PLAIN
-    small = real._replace(
-        num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width, interleave=None
-    )
+    stored = real._replace(num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width)
+    small = stored._replace(interleave=None, storage=None)
     reference = (TorchFp8Kernels if real.fp8 else TorchKernels)(small._replace(device=_CPU))
     engine, judge = (
         SixGemms("", kernels.resized(small, _SMS)),
         _error_in_fp8 if real.fp8 else _error,
     )
     difference = _first_difference(engine, reference, judge, counts, (False, True), True, False)
+    if real.storage and not difference:
+        decoding = kernels.resized(stored._replace(ranks=(0, 0)), _SMS)
+        difference = difference_in_decoding(decoding, counts)
     return difference or _difference_in_sort(kernels, real.device)
 
 

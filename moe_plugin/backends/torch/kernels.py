@@ -3,7 +3,7 @@
 It slices rows on the host, so counts that live on a GPU cost one synchronisation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,9 +19,11 @@ from moe_plugin.backends.interface import (
     Problem,
     Projection,
 )
-from moe_plugin.backends.preparation import Unquantised
+from moe_plugin.backends.preparation import PreparedWeight, Unquantised
+from moe_plugin.backends.storage import StoredWeight
 from moe_plugin.backends.torch import onednn
 from moe_plugin.backends.torch.activations import activate, activate_with_grad
+from moe_plugin.backends.torch.decoding import decoded_expert
 from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.backends.torch.pages import on_huge_pages
 
@@ -177,24 +179,23 @@ class TorchKernels(Unquantised, TorchMover):
         self,
         groups: HostGroups,
         rows: Tensor,
-        weights: ExpertTensors,
+        weights: PreparedWeight,
         transpose: bool,
         term: LowRankTerm | None = None,
     ) -> Tensor:
         """Each expert's rows times its weight, not yet rounded, with zeros in padding rows."""
-        width = weights[0].shape[0 if transpose else 1]
+        shape = weights.layout.shape if isinstance(weights, StoredWeight) else weights[0].shape
+        width = shape[0 if transpose else 1]
         out = on_huge_pages(rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype))
         out[groups.num_live :] = 0
-        suits_onednn = onednn.suits(weights)
-        if not transpose:
-            weights = weights.mT if isinstance(weights, Tensor) else tuple(w.T for w in weights)
-        for rows_e, weight, out_e in zip(
-            groups.split(rows), weights, groups.split(out), strict=True
-        ):
-            if suits_onednn and rows_e.shape[0] >= onednn.LEAST_ROWS:
-                onednn.linear(rows_e, weight, out_e)
-            else:
-                self._matmul(rows_e, weight.T, out_e, accumulate=False)
+        inputs, outputs = groups.split(rows), groups.split(out)
+        if isinstance(weights, StoredWeight):
+            for expert in (expert for expert, size in enumerate(groups.sizes) if size):
+                weight = decoded_expert(weights, expert, self.dtype)
+                self._multiply([inputs[expert]], (weight,), [outputs[expert]], transpose)
+                del weight  # before the next is decoded
+        else:
+            self._multiply(inputs, weights, outputs, transpose)
         if term is not None:
             factors = term.factor.mT if transpose else term.factor
             for rows_e, factor, out_e in zip(
@@ -202,6 +203,18 @@ class TorchKernels(Unquantised, TorchMover):
             ):
                 self._matmul(rows_e, factor, out_e, accumulate=True)
         return out
+
+    def _multiply(
+        self, rows: Sequence[Tensor], weights: ExpertTensors, out: Sequence[Tensor], transpose: bool
+    ) -> None:
+        suits_onednn = onednn.suits(weights)
+        if not transpose:
+            weights = weights.mT if isinstance(weights, Tensor) else tuple(w.T for w in weights)
+        for rows_e, weight, out_e in zip(rows, weights, out, strict=True):
+            if suits_onednn and rows_e.shape[0] >= onednn.LEAST_ROWS:
+                onednn.linear(rows_e, weight, out_e)
+            else:
+                self._matmul(rows_e, weight.T, out_e, accumulate=False)
 
     def _matmul(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
         """`out (+)= left @ right`, rounded only on the way into `out`.

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
+from moe_plugin.backends.gpu.slabs import BUFFER_BYTES, slabs
 from moe_plugin.backends.gpu.slots import Slots, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import Destination, LowRankTerm, Projection
 from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.rows import Gathered
+from moe_plugin.backends.storage import StoredWeight
+from moe_plugin.backends.triton import decoding
 from moe_plugin.backends.triton.bindings import RANK_MULTIPLE, PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
@@ -18,6 +21,10 @@ from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
 class TritonKernels(Launcher[PlainBindings], Unquantised):
     bind = PlainBindings
     rank_multiple = RANK_MULTIPLE
+    buffer_bytes = BUFFER_BYTES
+
+    def decode(self, weight: StoredWeight, counts: Tensor, experts: range, buffer: Tensor) -> None:
+        decoding.decode(self.dispatch, weight, counts, experts, buffer)
 
     def fc1_forward(
         self,
@@ -30,11 +37,11 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         gemm, width, halves = self.bound.fc1_forward, self.bound.width, self.bound.halves
         x, source = located(x)
         h, a = x.new_empty(groups.num_rows, halves * width), x.new_empty(groups.num_rows, width)
-        if groups.num_rows:
+        for slab, weights in slabs(self, groups, groups.num_rows, fc1):
             self._launch_gemm(
                 gemm if source is None else gemm.gathering("x"),
-                *(groups.row_tiles, x, source, aligned(probs)),
-                *(*_right_operands(gemm, fc1, term), *pointers(bias_slots(fc1))),
+                *(slab.row_tiles, x, source, aligned(probs)),
+                *(*_right_operands(gemm, weights, term), *pointers(bias_slots(fc1))),
                 *(h, h[:, width:] if halves == 2 else None, a),
             )
         return h, a
@@ -68,18 +75,15 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         gemm, width, num_rows = self.bound.fc2_dgrad, self.bound.width, groups.num_rows
         dh, a = h.new_empty(num_rows, self.bound.halves * width), h.new_empty(num_rows, width)
         dp = probs.new_empty(num_rows)
-        if num_rows:
-            dp_partials = h.new_empty(self.bound.partials, num_rows, dtype=torch.float32)
+        dp_partials = h.new_empty(self.bound.partials, num_rows, dtype=torch.float32)
+        for slab, weights in slabs(self, groups, num_rows, fc2):
             self._launch_gemm(
                 gemm if isinstance(dy, Tensor) else gemm.gathering("dy"),
-                *(
-                    groups.row_tiles,
-                    *located(dy),
-                    aligned(probs),
-                    *_right_operands(gemm, fc2, term),
-                ),
+                *(slab.row_tiles, *located(dy), aligned(probs)),
+                *_right_operands(gemm, weights, term),
                 *(aligned(h), dh, a, dp_partials, num_rows),
             )
+        if num_rows:
             self._finish_dp(groups, dp_partials, dy, fc2, dp)
         return dh, a, dp
 
@@ -147,11 +151,11 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
     ) -> Tensor:
         rows, source = located(rows)
         out = rows.new_empty(groups.num_rows, gemm.constants["N"])
-        if groups.num_rows:
+        for slab, weights in slabs(self, groups, groups.num_rows, projection):
             self._launch_gemm(
                 gemm if source is None else gemm.gathering("rows"),
-                *(groups.row_tiles, groups.offsets, rows, source, probs),
-                *(*_right_operands(gemm, projection, term), *pointers(biases)),
+                *(slab.row_tiles, groups.offsets, rows, source, probs),
+                *(*_right_operands(gemm, weights, term), *pointers(biases)),
                 *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out

@@ -54,8 +54,9 @@ class Launcher(Sorter, Generic[B]):
     def resized(self, problem: Problem, num_sms: int) -> Self:
         return type(self)(problem, self.tiles, num_sms, self.dispatch)
 
-    def group(self, counts: Tensor, num_rows: int) -> DeviceGroups:
+    def group(self, counts: Tensor, num_rows: int, slab: range | None = None) -> DeviceGroups:
         experts = self.problem.num_experts
+        tiled = (0, experts) if slab is None else (slab.start, slab.stop)
         raw_counts = device_counts(counts, num_rows, self.problem.device)
         # Every expert, and the padding, can end in one partial tile.
         max_row_tiles = num_rows // self.tiles.linear.m + experts + 1
@@ -65,7 +66,7 @@ class Launcher(Sorter, Generic[B]):
         row_tiles = offsets.new_empty(1 + 3 * max_row_tiles)
         tile_offsets = torch.empty_like(offsets) if self.problem.fp8 else None
         outputs = (counts, offsets, largest_first, row_tiles, tile_offsets)
-        self.dispatch.launch(self.bound.plan, experts, (raw_counts, *outputs, num_rows))
+        self.dispatch.launch(self.bound.plan, experts, (raw_counts, *outputs, num_rows, *tiled))
         return DeviceGroups(*outputs, max_row_tiles, num_rows)
 
     def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:

@@ -9,6 +9,7 @@ struct Arguments {
   i64* counts;
   Plan* plan;
   int experts, rows;
+  int first_tiled, end_tiled;  // Only the experts in this range get row tiles.
 };
 
 // Sums saturate, so that no counts can overflow them.
@@ -21,11 +22,14 @@ DEVICE int warp_sum(u32 value, u32 limit) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARP) NAME(const Arguments arguments) {
-  const auto [raw_counts, counts, plan, experts, rows] = arguments;
+  const auto [raw_counts, counts, plan, experts, rows, first_tiled, end_tiled] = arguments;
   const int expert = ptx::block(), lane = ptx::thread();
   const auto count_of = [&](int e) {
     const i64 count = ptx::load(arguments.raw_counts + e);
     return int(count < 0 ? 0 : count > arguments.rows ? arguments.rows : count);
+  };
+  const auto tiles_of = [&](int e, int size) {
+    return arguments.first_tiled <= e && e < arguments.end_tiled ? ceil_div(size, TILE_M) : 0;
   };
   const int count = count_of(expert);
 
@@ -35,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(WARP) NAME(const Arguments argument
     const int its_count = count_of(other);
     if (other < expert) {
       rows_before = add(rows_before, its_count, limit);
-      tiles_before = add(tiles_before, ceil_div(its_count, TILE_M), limit);
+      tiles_before = add(tiles_before, tiles_of(other, its_count), limit);
     }
     larger += its_count > count || (its_count == count && other < expert);
     busy += its_count > 0;
@@ -45,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(WARP) NAME(const Arguments argument
   const int rank = warp_sum(larger, limit), busy_experts = warp_sum(busy, limit);
   const int start = smaller(wanted_start, rows), size = smaller(count, rows - start);
 
-  const int tiles = ceil_div(size, TILE_M);
+  const int tiles = tiles_of(expert, size);
   for (int tile = lane; tile < tiles; tile += WARP) {
     const Span span = {expert, start + tile * TILE_M, smaller(size - tile * TILE_M, TILE_M)};
     ptx::store(plan->spans() + experts + first_tile + tile, span);

@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["raw_counts"])
+@triton.jit(
+    do_not_specialize=["num_rows", "first_expert", "end_expert"],
+    do_not_specialize_on_alignment=["raw_counts"],
+)
 def plan_kernel(
     raw_counts: tl.tensor,
     counts: tl.tensor,
@@ -13,6 +16,8 @@ def plan_kernel(
     row_tiles: tl.tensor,
     tile_offsets: tl.tensor,
     num_rows: tl.int32,
+    first_expert: tl.int32,
+    end_expert: tl.int32,
     E: tl.constexpr,
     PADDED_E: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -23,7 +28,8 @@ def plan_kernel(
     so that staying within the buffers does not depend on how soon a failed assertion stops the GPU.
 
     `row_tiles` holds the number of tiles, then (expert, first row, rows) for each. `tile_offsets`,
-    unless it is None, is to row tiles what `offsets` is to rows.
+    unless it is None, is to row tiles what `offsets` is to rows. Only the experts from
+    `first_expert` to before `end_expert` get any tiles.
     """
     expert = tl.program_id(0)
     experts = tl.arange(0, PADDED_E)
@@ -34,8 +40,10 @@ def plan_kernel(
 
     size = tl.sum(tl.where(experts == expert, sizes, 0))
     start = tl.sum(tl.where(experts < expert, sizes, 0))
-    tiles = tl.cdiv(size, TILE_M)
-    first_tile = tl.sum(tl.where(experts < expert, tl.cdiv(sizes, TILE_M), 0))
+    is_tiled = (experts >= first_expert) & (experts < end_expert)
+    tile_counts = tl.where(is_tiled, tl.cdiv(sizes, TILE_M), 0)
+    tiles = tl.sum(tl.where(experts == expert, tile_counts, 0))
+    first_tile = tl.sum(tl.where(experts < expert, tile_counts, 0))
     ahead = (sizes > size) | ((sizes == size) & (experts < expert))
     tl.store(largest_first + tl.sum(ahead.to(tl.int32)), expert)
     tl.store(counts + expert, size)
