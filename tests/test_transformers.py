@@ -1,7 +1,6 @@
 """`experts_implementation="moe_plugin"` against transformers' own eager experts."""
 
 import copy
-import functools
 import importlib
 import inspect
 import json
@@ -19,6 +18,7 @@ import transformers
 import moe_plugin.transformers
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.torch.kernels import TorchKernels
+from moe_plugin.bench import footprint
 from moe_plugin.errors import SettingError
 from moe_plugin.transformers.activation import match_activation
 from tests.support import exhaustive
@@ -62,22 +62,16 @@ def test_logits_gradients_and_generation(family):
     assert torch.equal(actual, wanted)
 
 
-def test_the_usual_weights_are_not_copied():
-    _, model = pair()
-    with mock.patch.object(
-        moe_plugin.transformers, "routed_experts", wraps=moe_plugin.routed_experts
-    ) as spy:
-        model(TEXT)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_no_copy_of_a_weight_is_kept_for_backward(family):
+    moe_plugin.transformers.register()
+    model = tiny_model(family, "moe_plugin", intermediate_size=256, moe_intermediate_size=256)
     experts = model.model.layers[0].mlp.experts
-    assert spy.call_args.args[3] is experts.gate_up_proj
-    assert spy.call_args.args[4] is experts.down_proj
-
-
-def test_a_gpu_gets_gpt_osses_weights_contiguous_and_equal():
-    reorder = functools.partial(moe_plugin.transformers._in_our_order, torch.randn(2, 4, 6))
-    for alternates in (False, True):
-        assert (on_gpu := reorder(alternates, True, any_strides=False)).is_contiguous()
-        assert torch.equal(on_gpu, reorder(alternates, True, any_strides=True))
+    arguments = torch.randn(1, 32, requires_grad=True), torch.tensor([[0, 2]]), torch.rand(1, 2)
+    experts(*arguments)
+    held, peak = footprint.allocated(lambda: experts(*arguments), torch.device("cpu"))
+    assert held < experts.down_proj[0].nbytes / 4
+    assert peak < experts.gate_up_proj.nbytes * 0.6
 
 
 @pytest.mark.gpu
@@ -268,10 +262,10 @@ def use_the_switch():
     with mock.patch.object(moe_plugin.transformers.coverage.logger, "warning") as log:
         tiny_model("qwen3_moe", "eager")
         model = tiny_model("qwen3_moe", "moe_plugin", num_hidden_layers=1)
-        with mock.patch.object(moe_plugin.transformers, "routed_experts") as run:
+        with mock.patch.object(moe_plugin.transformers, "run_experts") as run:
             run.return_value = torch.zeros(TEXT.numel(), 32)
             model(TEXT), model(TEXT)
-    assert run.call_args.kwargs["backend"] == "triton"
+    assert run.call_args.args[0].backend == "triton"
     moe_plugin.enable(fp8="blockwise")
     with pytest.raises(SettingError, match="the option fp8=blockwise works only in Megatron"):
         model(TEXT)
@@ -284,14 +278,14 @@ def test_enable_passes_its_options_on_and_each_model_is_reported_once():
     assert ours == "moe_plugin runs 1 of the model's 1 MoE layers, on the triton backend."
 
 
-def test_quantised_experts_are_refused():
+def test_the_modules_of_transformers_own_quantisers_are_refused():
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
     from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
     _, model = pair()
     fp8 = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
     replace_with_fp8_linear(model, ["lm_head"], fp8, pre_quantized=True)
-    with pytest.raises(SettingError, match="its weights are stored in FP8"):
+    with pytest.raises(SettingError, match=r"FP8Experts cannot run .* to from_pretrained"):
         model.model.layers[0].mlp.experts(torch.randn(1, 32), torch.tensor([[0]]), torch.ones(1, 1))
 
     quantiser = Mxfp4HfQuantizer(transformers.Mxfp4Config())

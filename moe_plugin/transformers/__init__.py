@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends import Needs
-from moe_plugin.backends.activation import ACTIVATIONS, Activation
-from moe_plugin.backends.interface import Factors
-from moe_plugin.backends.interleaving import gate_first
+from moe_plugin.backends.activation import ACTIVATIONS
+from moe_plugin.backends.interface import Factors, Projection, Weights
+from moe_plugin.backends.step import Batch, Routing
+from moe_plugin.backends.storage import Storage
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.ops import Plan
+from moe_plugin.functional.tracing import plan_of
 from moe_plugin.layer.options import Options
-from moe_plugin.layer.routed_experts import routed_experts
-from moe_plugin.transformers import coverage
+from moe_plugin.layer.routed_experts import run_experts
+from moe_plugin.transformers import coverage, packed
 from moe_plugin.transformers.activation import match_activation
 from moe_plugin.transformers.coverage import NAME, refusal
+from moe_plugin.transformers.loading import watch_loading
 from moe_plugin.transformers.lora import watch_peft
+from moe_plugin.transformers.packed_peft import guard_packed_weights
 
 __all__ = ["register"]
 _options = Options()
@@ -38,6 +43,8 @@ def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8)
     coverage.watch_models()
+    watch_loading()
+    guard_packed_weights()
     watch_peft()
 
 
@@ -49,7 +56,12 @@ def register_for_job(options: Options) -> None:
 
 
 def _refuse_fp8(experts: Any, *_: Any, **__: Any) -> NoReturn:
-    raise refusal(experts, "its weights are stored in FP8, and were not dequantised")
+    """For the module that transformers' own quantiser makes, where ours did not load the model."""
+    raise SettingError(
+        f"{type(experts).__name__} cannot run on experts_implementation={NAME!r}. Pass that "
+        "argument to from_pretrained, with a checkpoint that is already in block FP8, or pass "
+        "quantization_config=FineGrainedFP8Config(dequantize=True)."
+    )
 
 
 def _forward(
@@ -61,52 +73,47 @@ def _forward(
 ) -> Tensor:
     """`lora` comes from peft's wrappers, by parameter name. B's rows are in the module's order."""
     _check_supported(experts)
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    w1, w2 = getattr(experts, first), experts.down_proj
-    b1, b2 = (
-        (getattr(experts, f"{first}_bias"), experts.down_proj_bias)
-        if experts.has_bias
-        else (None, None)
-    )
-    match = match_activation(experts, width=w2.shape[1 if experts.is_transposed else 2])
-    if match is None:
+    num_experts, hidden, width = packed.matrices_shape(experts, "down_proj")
+    if (match := match_activation(experts, width)) is None:
         raise refusal(experts, f"its activation is none of {', '.join(ACTIVATIONS)}")
-    order = experts.is_transposed, w1.is_cpu
-    w1, w2 = _in_our_order(w1, match.interleaved, *order), _in_our_order(w2, False, *order)
-    if match.interleaved and b1 is not None:
-        b1 = gate_first(b1, 1, axis=1)
-    fc1, fc2 = (lora.get(first), lora.get("down_proj")) if lora else (None, None)
-    if match.interleaved and fc1 is not None:
-        fc1 = Factors(fc1.a, gate_first(fc1.b, 1, axis=1))
+    first, second = packed.weight_names(experts)
+    weights = Weights(_projection(experts, first, lora), _projection(experts, second, lora))
+    choice = EngineChoice(
+        _options.backend,
+        (num_experts, hidden, width),
+        match.activation,
+        Needs(bias=experts.has_bias),
+        interleave=1 if match.interleaved else None,
+        ranks=weights.ranks,
+        storage=_storage(experts, match.interleaved),
+    )
     # Expert parallelism marks another rank's slot with an index past the last.
-    indices = top_k_index.masked_fill(top_k_index >= w1.shape[0], -1)
-    if not w2.is_meta:
-        _report(tuple(w2.shape), w2.device, w2.dtype, b1 is not None, *match.options.values())
-    arguments = hidden_states, indices, top_k_weights, w1, w2, b1, b2
-    output = routed_experts(*arguments, **match.options, backend=_options.backend, lora=(fc1, fc2))
-    return output.to(hidden_states.dtype)
+    indices = top_k_index.masked_fill(top_k_index >= num_experts, -1)
+    batch = Batch(hidden_states, top_k_weights, Routing(indices))
+    if (torch.compiler.is_compiling() or not coverage.has_reported) and not weights.first.is_meta:
+        _report(plan_of(choice, batch, weights)[0])
+    return run_experts(choice, batch, weights).to(hidden_states.dtype)
+
+
+def _projection(experts: Any, name: str, lora: Mapping[str, Factors] | None) -> Projection:
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    return Projection(packed.weight_of(experts, name), bias, lora.get(name) if lora else None)
+
+
+def _storage(experts: Any, interleaved: bool) -> Storage | None:
+    """None if the GEMMs can read the weights where they lie."""
+    if (packing := packed.packing_of(experts)) is not None:
+        return packing.storage
+    if experts.is_transposed or interleaved:
+        return Storage(transposed=experts.is_transposed)
+    return None
 
 
 @torch.compiler.assume_constant_result  # So it runs while tracing, and leaves nothing in the graph.
-def _report(
-    sizes: tuple, device: torch.device, dtype: torch.dtype, bias: bool, *activation: Any
-) -> bool:
+def _report(plan: str) -> bool:
     if not coverage.has_reported:
-        if torch.is_autocast_enabled(device.type):
-            dtype = torch.get_autocast_dtype(device.type)
-        call = EngineChoice(
-            _options.backend, sizes, Activation.named(*activation), Needs(bias=bias)
-        )
-        coverage.report(call.engine_on(device, dtype).name)
+        coverage.report(Plan.parse(plan).engine.name)
     return True
-
-
-def _in_our_order(weight: Tensor, interleaved: bool, transposed: bool, any_strides: bool) -> Tensor:
-    """With one copy at most. A CPU multiplies by a transpose much faster than it makes one."""
-    if transposed and any_strides:
-        return (gate_first(weight, 1, axis=2) if interleaved else weight).mT
-    weight = weight.mT if transposed else weight
-    return (gate_first(weight, 1, axis=1) if interleaved else weight).contiguous()
 
 
 def _check_supported(experts: Any) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.interleaving import interleaved
 from moe_plugin.layer.activation_fit import POINTS, fit_activation, points
 
@@ -21,6 +22,11 @@ from moe_plugin.layer.activation_fit import POINTS, fit_activation, points
 class Match(NamedTuple):
     options: dict[str, Any]  # The arguments of `routed_experts` that describe the activation.
     interleaved: bool  # Whether the rows of gate and up alternate.
+
+    @property
+    def activation(self) -> Activation:
+        others = {name: value for name, value in self.options.items() if name != "activation"}
+        return Activation.named(self.options["activation"], **others)
 
 
 def match_activation(experts: Any, width: int) -> Match | None:

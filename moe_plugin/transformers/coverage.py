@@ -13,6 +13,7 @@ from torch import nn
 from wrapt import wrap_function_wrapper
 
 from moe_plugin.errors import SettingError
+from moe_plugin.transformers.packed import packed_experts, refuse
 
 logger = logging.getLogger(__name__)
 NAME = "moe_plugin"
@@ -45,7 +46,11 @@ def _on_build(post_init: Callable, model: Any, args: tuple, kwargs: dict) -> Non
 
 
 def _on_switch(switch: Callable, model: Any, args: tuple, kwargs: dict) -> None:
+    previous = model.get_experts_implementation() if packed_experts(model) else None
     switch(*args, **kwargs)  # A model that cannot switch ignores this.
+    if previous and not all(map(is_ours, packed_experts(model).values())):
+        switch(previous)
+        refuse("run on another experts_implementation")
     [requested] = (*args, *kwargs.values())
     if NAME in (requested.values() if isinstance(requested, dict) else [requested]):
         _check(model, asks=True)
@@ -60,7 +65,8 @@ def _on_quantise(replace_modules: Callable, _: Any, args: tuple, kwargs: dict) -
 def _check(model: Any, asks: bool) -> None:
     global _counts
     experts = [each for name, each in model.named_modules() if name.endswith(".experts")]
-    if ours := sum(map(_is_ours, experts)):
+    # peft may have wrapped the modules.
+    if ours := sum(any(map(is_ours, each.modules())) for each in experts):
         _counts = ours, len(experts)
     elif experts and asks:
         raise refusal(experts[0], "it bypasses transformers' registry of experts")
@@ -78,10 +84,9 @@ def _say(message: str) -> None:
         logger.warning(message)
 
 
-def _is_ours(experts: Any) -> bool:
-    """The registry's decorator sets `is_transposed`. peft may have wrapped the module."""
-    modules = (each for each in experts.modules() if hasattr(each, "is_transposed"))
-    return any(each.config._experts_implementation == NAME for each in modules)
+def is_ours(module: Any) -> bool:
+    """The registry's decorator sets `is_transposed`."""
+    return hasattr(module, "is_transposed") and module.config._experts_implementation == NAME
 
 
 def refusal(experts: nn.Module, reason: str) -> SettingError:
