@@ -20,6 +20,7 @@ _FIGURES = {
     "layer": ("step_tflops", "A whole `MoELayer`, forward and backward, in TFLOP/s"),
     "step": ("step_ms", "A whole training step, in ms"),
     "lora": ("step_ms", "transformers' experts with LoRA, forward and backward, in ms / peak MiB"),
+    "packed": ("step_ms", "Frozen experts, in MiB of weights / further MiB at a step's peak / ms"),
     "host": ("host_ms", "The host's work for a step, in ms, over a driver that launches nothing"),
 }
 
@@ -69,7 +70,11 @@ def _benchmark(name: str, document: Document) -> str:
             shown = f"{result[figure]:.4g} / {result['sent_bytes'] / 2**20:.3g}"
         if document["mode"] == "lora" and not result["failure"]:
             shown = f"{result[figure]:.4g} / {result['peak_bytes'] / 2**20:.4g}"
-        cells[result["shape"], result["contestant"]].append(shown)
+        column = result["counts" if document["mode"] == "packed" else "contestant"]
+        if document["mode"] == "packed" and not result["failure"]:
+            sizes = (result[name] / 2**20 for name in ("weight_bytes", "peak_bytes"))
+            shown = " / ".join(f"{value:.4g}" for value in (*sizes, result[figure]))
+        cells[result["shape"], column].append(shown)
     if not cells:
         return f"[{name}]({name}) holds no result."
     shapes, contestants = ([*dict.fromkeys(column)] for column in zip(*cells, strict=True))
@@ -81,6 +86,7 @@ def _benchmark(name: str, document: Document) -> str:
     setting += ", in the `per_expert` layout" * (document.get("layout") == "per_expert")
     setting += ", with the router in that dtype" * (not document.get("fp32_router", True))
     setting += f", rank {document['lora_rank']}" if "lora_rank" in document else ""
+    setting += f", {document['layers']} layer(s)" if "layers" in document else ""
     table = _table(["Shape", *(f"`{contestant}`" for contestant in contestants)], rows)
     return f"{title}{counts} ([{name}]({name}); {setting}):\n\n{table}"
 

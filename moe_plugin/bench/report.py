@@ -29,6 +29,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "outside_experts_ms": ("routing", figure),
     "host_ms": ("host ms", "{:.3g}".format),
     "cold_host_ms": ("cold ms", "{:.3g}".format),
+    "weight_bytes": ("weights MiB", mebibytes),
     "saved_bytes": ("saved MiB", mebibytes),
     "peak_bytes": ("peak MiB", mebibytes),
     "sent_bytes": ("sent MiB", mebibytes),

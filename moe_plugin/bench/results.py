@@ -38,6 +38,7 @@ class Task:
     ranks: int = 1  # each of which has the shape's experts and, on average, its rows
     top_k: int | None = None  # the model's
     lora_rank: int = 16
+    layers: int = 1  # that a step of packed experts runs through
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Result:
     """One row of the table. None stands for a figure that was not measured."""
 
     shape: str
-    counts: str
+    counts: str  # how the rows are spread or, for packed experts, how the weights are stored
     contestant: str
     failure: str | None = None  # if set, there are no times
     relative_error: float | None = None
@@ -59,6 +60,7 @@ class Result:
     host_ms: float | None = None  # to issue a step
     cold_host_ms: float | None = None  # the same, with nothing of it in the CPU's caches
     outside_experts_ms: float | None = None  # routing and permutation
+    weight_bytes: int | None = None
     saved_bytes: int | None = None  # for backward
     peak_bytes: int | None = None
     sent_bytes: int | None = None  # in a step, from the average rank to the others

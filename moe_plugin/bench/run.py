@@ -19,6 +19,7 @@ MODES = {
     "layer": "moe_plugin.bench.modes.layer",
     "step": "moe_plugin.bench.modes.step",
     "lora": "moe_plugin.bench.modes.lora",
+    "packed": "moe_plugin.bench.modes.packed",
     "host": "scripts.host_time.race",
 }
 
@@ -40,6 +41,8 @@ def run_benchmark(
     }
     if mode == "lora":
         header |= {"lora_rank": tasks[0].lora_rank, "top_k": tasks[0].top_k}
+    if mode == "packed":
+        header["layers"] = tasks[0].layers
     by_task: dict[str, list[Result]] = {}
 
     def save() -> list[Result]:

@@ -30,6 +30,7 @@ _PEERS_BY_MODE = {
     "layer": LAYER_PEERS,
     "step": ("sequential",),
     "lora": ("grouped_mm", "frozen"),
+    "packed": ("expanded",),
     "host": ("loop", "triton_dispatch", "ddp"),
 }
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -51,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=MODES,
         default="experts",
         help="the experts alone (default), a whole MoELayer, a whole training step of MODEL, "
-        "a step with peft's LoRA, or the host's work over a driver that launches nothing",
+        "a step with peft's LoRA, frozen experts in FP8 and MXFP4, "
+        "or the host's work over a driver that launches nothing",
     )
     what.add_argument(
         "--tune",
@@ -82,6 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="in --mode layer: route in --dtype, not in fp32",
     )
+    parser.add_argument("--layers", type=int, help="in --mode packed; default: 1")
     parser.add_argument("--rank", type=int, help=f"in --mode lora; default: {Task.lora_rank}")
     parser.add_argument(
         "--top-k", type=int, help="in --mode lora: experts for each token; default: MODEL's, or 8"
@@ -161,6 +164,7 @@ def _tasks(options: argparse.Namespace, worker: Worker) -> list[Task]:
         "ranks": launched_ranks(),
         "top_k": options.top_k or top_k,
         "lora_rank": options.rank or Task.lora_rank,
+        "layers": options.layers or Task.layers,
     }
     return [
         Task(name, shape, dtype, options.repeats, backends, peers, **common)
@@ -209,7 +213,7 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingError(
             "--narrow-router applies only to --mode layer; add that, or leave it out."
         )
-    _check_lora(options)
+    _check_options_of_one_mode(options)
     if options.tune is not None:
         if not 0 < options.tune < math.inf:
             raise SettingError(f"--tune {options.tune:g} is not valid; give positive seconds.")
@@ -225,16 +229,20 @@ def _check(options: argparse.Namespace) -> None:
         )
 
 
-def _check_lora(options: argparse.Namespace) -> None:
-    for flag, value in (("--rank", options.rank), ("--top-k", options.top_k)):
+def _check_options_of_one_mode(options: argparse.Namespace) -> None:
+    for flag, value, mode in (
+        ("--rank", options.rank, "lora"),
+        ("--top-k", options.top_k, "lora"),
+        ("--layers", options.layers, "packed"),
+    ):
         if value is not None:
             require_positive_int(flag, value)
-            if options.mode != "lora":
+            if options.mode != mode:
                 raise SettingError(
-                    f"{flag} applies only to --mode lora; add that, or leave it out."
+                    f"{flag} applies only to --mode {mode}; add that, or leave it out."
                 )
-    if options.mode == "lora" and (options.layout or len(options.backend or ()) > 1):
+    if options.mode in ("lora", "packed") and (options.layout or len(options.backend or ()) > 1):
         raise SettingError(
-            "--mode lora runs transformers' experts, which have one layout and one backend at a "
-            "time; pass no --layout, and at most one --backend."
+            f"--mode {options.mode} runs transformers' experts, which have one layout and one "
+            "backend at a time; pass no --layout, and at most one --backend."
         )
