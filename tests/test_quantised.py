@@ -40,6 +40,10 @@ def experts_of(model):
     return next(each for each in model.modules() if hasattr(each, "is_transposed"))
 
 
+def wrapped_experts(model):
+    return next(each for each in model.modules() if hasattr(each, "parameter_name"))
+
+
 def is_packed(model):
     return experts_of(model).down_proj.itemsize == 1
 
@@ -221,7 +225,7 @@ def test_casts_and_copies_leave_codes_and_scales_alone(checkpoint):
     ],
 )
 def test_under_the_compiler(checkpoint, family, compiler):
-    experts, results = experts_of(load(checkpoint(family))), []
+    experts, results = wrapped_experts(adapted(load(checkpoint(family)))), []
     torch.manual_seed(0)
     tokens = torch.randn(3, 32, dtype=torch.bfloat16, requires_grad=True)
     routes = torch.tensor([[0, 2], [1, 2], [2, 1]]), torch.rand(3, 2)
@@ -237,8 +241,7 @@ def test_under_the_compiler(checkpoint, family, compiler):
 def test_on_the_gpus_kernels(checkpoint, family):
     results = []
     for dequantise in (False, True):
-        model = adapted(load(checkpoint(family), dequantise)).cuda()
-        experts = next(each for each in model.modules() if hasattr(each, "parameter_name"))
+        experts = wrapped_experts(adapted(load(checkpoint(family), dequantise)).cuda())
         torch.manual_seed(0)
         tokens = torch.randn(300, 32, dtype=torch.bfloat16, device="cuda", requires_grad=True)
         probs, indices = torch.rand(300, 3, device="cuda").topk(2)

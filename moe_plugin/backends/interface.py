@@ -112,7 +112,7 @@ class Projection(NamedTuple, Generic[W]):
         return self.weight, self.bias
 
     def flat(self: "Projection[Any]") -> tuple[Tensor, ...]:
-        return whole_tensors(self.weight) + whole_tensors(self.bias)
+        return (*whole_tensors(self.weight), *whole_tensors(self.bias))
 
 
 class Weights(NamedTuple):
@@ -129,7 +129,7 @@ class Weights(NamedTuple):
         (w1, b1, _), (w2, b2, _) = self
         if b1 is None and isinstance(w1, Tensor) and isinstance(w2, Tensor):
             return w1, w2
-        return whole_tensors(w1) + whole_tensors(b1) + whole_tensors(w2) + whole_tensors(b2)
+        return (*whole_tensors(w1), *whole_tensors(b1), *whole_tensors(w2), *whole_tensors(b2))
 
     @property
     def ranks(self) -> tuple[int, int]:
