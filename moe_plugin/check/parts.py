@@ -36,6 +36,16 @@ def _bench(
     return Part(f"bench-{name}", seconds, *commands, needs, gpu_needs, environment)
 
 
+def _compare(
+    name: str, options: str, needs: Sequence[Need] = (), gpu_needs: Sequence[Need] = ()
+) -> Part:
+    command = f"compare qwen3-30b-a3b {options}"
+    small = "tiny model.add_bias_linear=false --tokens 64 --repeats 1"
+    rehearsal = f"compare {small} {options} --backend torch"
+    commands = _command(command), _command(rehearsal)
+    return Part(f"compare-{name}", 110, *commands, needs, gpu_needs, summary_lines=50)
+
+
 _LAYER = "--mode layer --backend auto"
 _FP8 = "--fp8 blockwise --backend auto"
 _TE_PEERS = "te_grouped te_op_fuser" if importlib.util.find_spec("transformer_engine") else ""
@@ -51,9 +61,13 @@ BENCH_LAYER = _bench(
     f"{_LAYER} --peer sequential transformers {_TE_PEERS}",
 )
 QUICK = [
+    # Each names its backend, because `auto` would replace one that fails its self-check.
+    _compare("cuda", "--backend cuda", gpu_needs=[cuda_kernels]),
+    _compare("triton", "--backend triton"),
+    _compare("fp8", "--backend triton --fp8 blockwise", gpu_needs=[fp8_kernels]),
     Part(
         "launch",
-        180,
+        130,
         _command(f"{_TRAIN}20"),
         _command(f"{_TRAIN}2"),
         environment={"NNODES": "1", "NODE_RANK": "0"},
@@ -91,6 +105,7 @@ BENCHMARKS = [
     _bench("torch", 30, "fine-grained gpt-oss", "--backend torch --peer loop grouped_mm"),
 ]
 FINE_TUNING = [
+    _compare("lora", "--lora 16", needs=[package("peft")]),
     _bench(
         "lora",
         90,
