@@ -56,6 +56,7 @@ def usable_te() -> str | None:
 
 
 CONFORMANCE = "backends/test_conformance.py"
+LOW_RANK = "backends/test_low_rank.py"
 ROUTING = "backends/test_routing.py backends/test_sort.py"
 LAYER = (
     f"{CONFORMANCE} backends/gpu/test_real_sizes.py backends/gpu/test_bad_counts.py "
@@ -66,6 +67,7 @@ MOVES = (
     "(routed_edges or routed_step and per_expert) and (cuda_sm90 or triton_pointers and copied) "
     "or plain_forms_bits and a_map-70-45"
 )
+ONE_ADAPTER = "frozen and A1 and not B1 and copied"
 NEITHER = "not triton and not cuda"  # "torch" is in nearly every test's dtype.
 
 CORE = [
@@ -147,7 +149,17 @@ FINE_TUNING = [
         workers=0,  # It times the GPU.
     ),
 ]
-GROUPS = {"core": CORE, "tests": TESTS, "sanitizer": SANITIZER, **parts.GROUPS}
+LORA_KERNELS = [
+    pytest_part("test-lora-kernels", 380, LOW_RANK, "test", f"torch and {ONE_ADAPTER}"),
+    sanitized(
+        pytest_part(
+            "sanitize-lora", 160, LOW_RANK, "cuda and frozen", f"cuda and {ONE_ADAPTER}", workers=0
+        ),
+        cuda_kernels,
+    ),
+]
+GROUPS = {"core": CORE, "tests": TESTS, "sanitizer": SANITIZER, "lora-kernels": LORA_KERNELS}
+GROUPS |= parts.GROUPS
 GROUPS["fine-tuning"] = FINE_TUNING + parts.FINE_TUNING
 
 
