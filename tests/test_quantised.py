@@ -177,12 +177,13 @@ def test_the_trainer_trains_adapters_and_refuses_a_model_without_them(checkpoint
 
 @pytest.mark.parametrize("family", ["qwen3_moe", exhaustive("gpt_oss")])
 def test_merging_is_refused_until_the_model_is_dequantised(checkpoint, family):
-    ours, theirs = (adapted(load(checkpoint(family), each)) for each in (False, True))
-    before = ours(TEXT).logits
-    for merge in (ours.merge_adapter, ours.merge_and_unload):
+    models = [load(checkpoint(family), dequantise) for dequantise in (False, True)]
+    ours, theirs = (adapted(model, target_modules=["q_proj"]) for model in models)
+    before = copy.deepcopy(ours.state_dict())
+    for merge in (ours.merge_adapter, ours.merge_and_unload, wrapped_experts(ours).merge):
         with pytest.raises(SettingError, match=f"cannot have adapters merged into them.*{REMEDY}"):
             merge()
-    assert_equal(ours(TEXT).logits, before)
+    assert as_bytes(ours.state_dict()) == as_bytes(before)
     ours.dequantize()
     assert not experts_of(ours).down_proj.requires_grad
     assert_equal(ours.merge_and_unload().state_dict(), theirs.merge_and_unload().state_dict())
@@ -194,7 +195,9 @@ def test_adapters_that_peft_would_merge_for_each_call_are_refused(checkpoint):
 
 
 def test_packed_weights_cannot_be_unfrozen_or_given_to_another_implementation(checkpoint):
-    model = load(checkpoint("qwen3_moe"))
+    with mock.patch("moe_plugin.transformers.coverage._say") as say:
+        model = load(checkpoint("qwen3_moe"))
+    assert "packed and frozen" in say.call_args.args[0]
     with pytest.raises(SettingError, match=f"cannot be trained.*target_parameters.*{REMEDY}"):
         model.requires_grad_(True)
     with pytest.raises(SettingError, match="cannot be trained"):

@@ -60,6 +60,11 @@ def _on_quantise(replace_modules: Callable, _: Any, args: tuple, kwargs: dict) -
     replace_modules(*args, **kwargs)
     model = args[0] if args else kwargs["model"]
     _check(model, asks=model.config._experts_implementation == NAME)
+    if packed_experts(model):
+        _say(
+            "moe_plugin keeps the experts' weights packed and frozen. To train them, and not only "
+            "adapters on them, set dequantize=True in quantization_config."
+        )
 
 
 def _check(model: Any, asks: bool) -> None:

@@ -15,6 +15,8 @@ from wrapt import register_post_import_hook, wrap_function_wrapper
 from moe_plugin.backends.gpu.limits import MAX_RANK
 from moe_plugin.transformers.packed import expanded_shape, packing_of, refuse, weight_names
 
+_MERGING = "have adapters merged into them"
+
 
 @functools.cache
 def guard_packed_weights() -> None:
@@ -27,6 +29,7 @@ def _patch(layer: ModuleType) -> None:
         wrap_function_wrapper(layer, "ParamWrapper.get_param", _get_param)
         wrap_function_wrapper(layer, "ParamWrapper._activate_lora", _activate_lora)
         wrap_function_wrapper(layer, "ParamWrapper.merge", _merge)
+        wrap_function_wrapper("peft.tuners.tuners_utils", "BaseTuner._check_merge_allowed", _check)
 
 
 def _is_packed(wrapper: Any) -> bool:
@@ -57,5 +60,12 @@ def _activate_lora(activate: Callable, wrapper: Any, args: tuple, kwargs: dict) 
 
 def _merge(merge: Callable, wrapper: Any, args: tuple, kwargs: dict) -> Any:
     if _is_packed(wrapper):
-        refuse("have adapters merged into them")
+        refuse(_MERGING)
     return merge(*args, **kwargs)
+
+
+def _check(check: Callable, tuner: Any, args: tuple, kwargs: dict) -> Any:
+    """Before a whole model's merge begins, so that the error leaves every adapter where it was."""
+    if any(hasattr(each, "parameter_name") and _is_packed(each) for each in tuner.modules()):
+        refuse(_MERGING)
+    return check(*args, **kwargs)
