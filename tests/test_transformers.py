@@ -266,9 +266,10 @@ def use_the_switch():
             run.return_value = torch.zeros(TEXT.numel(), 32)
             model(TEXT), model(TEXT)
     assert run.call_args.args[0].backend == "triton"
-    moe_plugin.enable(fp8="blockwise")
-    with pytest.raises(SettingError, match="the option fp8=blockwise works only in Megatron"):
-        model(TEXT)
+    for option, value in {"fp8": "blockwise", "verify": 2}.items():
+        moe_plugin.enable(**{option: value})
+        with pytest.raises(SettingError, match=f"option {option}={value} works only in Megatron"):
+            model(TEXT)
     return [call.args[0] for call in log.call_args_list]
 
 

@@ -77,6 +77,12 @@ class GroupedTensor(NamedTuple):
 Rows = Tensor | Gathered | GroupedTensor
 
 
+def clamped_counts(counts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """The counts without the rows that do not fit, and their sum. The host reads nothing."""
+    ends = counts.cumsum(0).clamp_(max=num_rows)
+    return ends.diff(prepend=ends.new_zeros(1)), ends[-1]
+
+
 def tokens_and_source(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
     """What a GEMM reads, and through which map if any."""
     return (rows, None) if isinstance(rows, Tensor) else (rows.tokens, rows.row_map.source)

@@ -24,7 +24,7 @@ Linear = Callable[[Tensor, Tensor], Tensor]
 
 def named_parameters(weights: Weights) -> dict[str, ExpertTensors]:
     """Those that exist among W1, b1, A1, B1, W2, b2, A2 and B2. A and B are LoRA's factors."""
-    named = {}
+    named: dict[str, ExpertTensors] = {}
     for number, projection in enumerate(weights, 1):
         a, b = projection.factors or (None, None)
         each = {"W": projection.weight, "b": projection.bias, "A": a, "B": b}
@@ -109,14 +109,15 @@ def activate(h: Tensor, activation: Activation) -> Tensor:
     def capped(z: Tensor, cap: float | None) -> Tensor:
         return z if cap is None else cap * torch.tanh(z / cap)
 
-    function = {
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
         "silu": F.silu,
         "gelu": F.gelu,
         "tanh_gelu": lambda z: F.gelu(z, approximate="tanh"),
         "quick_gelu": lambda z: z * torch.sigmoid(QUICK_GELU_SLOPE * z),
         "situ": lambda z: capped(z, activation.gate_softcap) * torch.sigmoid(z),
         "squared_relu": lambda z: F.relu(z) ** 2,
-    }[activation.function]
+    }
+    function = functions[activation.function]
     if not activation.gated:
         return function(h)
     gate, up = h.chunk(2, dim=1)
@@ -162,10 +163,3 @@ def differences(
         {name: Difference(*torch.cat(norms, dim=1).cpu()) for name, norms in found.items()}
         for found in parts
     ]
-
-
-def relative_errors(
-    reference: Iterable[Piece], *results: Mapping[str, ExpertTensors]
-) -> list[dict[str, float]]:
-    found = differences(reference, *results)
-    return [{name: difference.overall for name, difference in each.items()} for each in found]

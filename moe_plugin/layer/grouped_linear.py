@@ -109,5 +109,7 @@ class GroupedLinear(nn.Module):
 
 
 def unwrapped(linear: Any) -> GroupedLinear:
-    """Beneath any of peft's wrappers."""
-    return linear if isinstance(linear, GroupedLinear) else linear.get_base_layer()
+    """Beneath any of Megatron-Bridge's wrappers, or of peft's."""
+    if isinstance(linear, GroupedLinear):
+        return linear
+    return linear.to_wrap if hasattr(linear, "to_wrap") else linear.get_base_layer()

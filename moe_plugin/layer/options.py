@@ -23,6 +23,7 @@ class Options:
     delay_wgrad: bool = False
     fp8: str | None = None
     fused_routing: bool = True
+    verify: int = 0
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, BACKEND_CHOICES)
@@ -31,6 +32,11 @@ class Options:
         require_choice("delay_wgrad", self.delay_wgrad, (True, False))
         require_choice("fp8", self.fp8, (*RECIPES, None))
         require_choice("fused_routing", self.fused_routing, (True, False))
+        if type(self.verify) is not int or self.verify < 0:
+            raise SettingError(
+                f"verify={self.verify!r} is not valid; use the number of micro-batches to check, "
+                "or 0 for none."
+            )
 
     @classmethod
     def from_environment(cls) -> "Options":
@@ -44,5 +50,6 @@ class Options:
                     f"{_VARIABLE} holds {item!r}; write key=value pairs such as "
                     "backend=triton,layout=stacked,delay_wgrad=true."
                 )
-            values[key] = _WORDS.get(value, value)
+            is_count = key == "verify" and value.isdecimal()
+            values[key] = int(value) if is_count else _WORDS.get(value, value)
         return cls(**values)

@@ -57,7 +57,7 @@ def report_once(experts: FusedExperts) -> None:
     if _has_reported:
         return
     _has_reported = True
-    if any(group.rank() for group in (experts.ep_group, experts.tp_group, experts.dp_group)):
+    if not experts.is_first_of_stage:
         return
     gc.collect()  # Some models build their decoder twice, and drop the first.
     # A warning, because most jobs hide any lower level.

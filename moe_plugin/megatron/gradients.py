@@ -16,7 +16,8 @@ from moe_plugin.layer.main_grad import MAIN_GRAD, MainGradPolicy, checked_main_g
 
 
 def is_under_megatron_fsdp(parameter: Tensor) -> bool:
-    return hasattr(parameter, "get_main_grad")
+    """A frozen parameter has only the second of these."""
+    return hasattr(parameter, "get_main_grad") or hasattr(parameter, "__fsdp_param__")
 
 
 def policy_for(parameter: Tensor, is_replayed: bool) -> MainGradPolicy:

@@ -1,7 +1,7 @@
 """One projection of the experts, with what Megatron asks of a module that owns parameters."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -10,7 +10,6 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin.backends.interface import whole_tensors
-from moe_plugin.errors import SettingError
 from moe_plugin.layer.grouped_linear import GroupedLinear
 from moe_plugin.megatron import settings
 from moe_plugin.megatron.sharding import Shard
@@ -19,22 +18,25 @@ from moe_plugin.megatron.sharding import Shard
 class ExpertLinear(GroupedLinear):
     # With `partition_dim`, how Megatron-FSDP and Megatron-Bridge learn that a module is split.
     tensor_model_parallel = True
+    partition_dim: int
+    explicit_expert_comm = True  # which tells Bridge's adapters that the dispatcher communicates
 
     def __init__(
         self,
         *arguments: Any,
         config: TransformerConfig,
         groups: ProcessGroupCollection,
-        is_fc1: bool,
+        replaces_grouped: bool,
     ) -> None:
         super().__init__(*arguments)
         self.config, self.tp_group = config, groups.expt_tp
-        self.partition_dim = 0 if is_fc1 else 1
+        self.replaces_grouped = replaces_grouped
+        self.num_gemms = self.num_experts  # Bridge reads it by Transformer Engine's name.
         self.seed = 0  # the experts draw it, so that when they are materialised changes nothing
         first = groups.ep.rank() * self.num_experts
         self.global_experts = range(first, first + self.num_experts)
-        self._gated = is_fc1 and config.gated_linear_unit
-        self._is_fc1 = is_fc1
+        self._is_fc1 = self.partition_dim == 0
+        self._gated = self._is_fc1 and config.gated_linear_unit
         remat = (getattr(config, f"{kind}gtp_weight_remat_size", 1) for kind in ("", "expert_"))
         self._reduced_like_dense = (
             groups.ep.size() == 1
@@ -46,15 +48,6 @@ class ExpertLinear(GroupedLinear):
     def forward(self, passing: Tensor | None = None) -> Tensor | None:  # type: ignore[override]
         """Only for its hooks. FSDP's would replace parameters that it returned with views."""
         return passing
-
-    @property
-    def explicit_expert_comm(self) -> NoReturn:
-        """Megatron-Bridge asks this of a linear just before it would give it an adapter."""
-        raise SettingError(
-            "Megatron-Bridge's adapters cannot wrap the fused experts' linear_fc1 and linear_fc2, "
-            "whose outputs stay inside the kernels. Set target_modules=['linear_qkv', "
-            "'linear_proj'], or drop with_fused_experts to adapt Megatron's own experts."
-        )
 
     def reset_parameters(self) -> None:
         """FSDP calls this when it has taken the parameters off the meta device."""
@@ -98,3 +91,15 @@ class ExpertLinear(GroupedLinear):
                 shard.parameter.allreduce = self._reduced_like_dense  # type: ignore[attr-defined]
                 axis = shard.axis + shard.stacked
                 set_tensor_model_parallel_attributes(shard.parameter, True, axis, shard.halves)
+
+
+class ColumnExpertLinear(ExpertLinear):
+    """fc1, which expert tensor parallelism cuts along its outputs."""
+
+    partition_dim = 0
+
+
+class RowExpertLinear(ExpertLinear):
+    """fc2, which it cuts along its inputs."""
+
+    partition_dim = 1

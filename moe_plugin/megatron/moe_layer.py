@@ -50,13 +50,13 @@ class FusedMoELayer(MoELayer):
         submodules = copy.copy(submodules)
         submodules.experts = ModuleSpec(FusedExperts, arguments)
         super().__init__(config, submodules, *args, **kwargs)
-        self._choose_precision()
+        self._follow_layer_number()
         self._choose_dispatcher()
         coverage.any_fused_layer_was_built = True
 
     def set_layer_number(self, layer_number: int) -> None:
         super().set_layer_number(layer_number)
-        self._choose_precision()
+        self._follow_layer_number()
 
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         coverage.report_once(self.experts)
@@ -72,8 +72,11 @@ class FusedMoELayer(MoELayer):
         output, _ = self.experts(tokens, None, probs, routing)
         return dispatcher.combine_preprocess(output), None
 
-    def _choose_precision(self) -> None:
+    def _follow_layer_number(self) -> None:
         is_mtp_layer = getattr(self, "is_mtp_layer", False)
+        if self.experts.verifier and self.layer_number:
+            block = "mtp" if is_mtp_layer else "decoder"
+            self.experts.verifier.layer_name = f"{block}.layers.{self.layer_number - 1}"
         if precision.stays_unquantised(self.config, self.layer_number, is_mtp_layer):
             self.experts.turn_off_fp8()
 

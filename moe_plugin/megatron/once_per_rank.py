@@ -86,12 +86,14 @@ class OncePerRankDispatcher(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher
 
     def __init__(self, experts: FusedExperts, *args: Any) -> None:
         super().__init__(*args)
-        self._experts = experts
+        self._experts, self.verifier = experts, experts.verifier
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
         """No size here depends on the routing, so the gather runs while the counts travel."""
+        if self.verifier and self.verifier.is_due:
+            self.verifier.check_dispatcher(self, hidden_states, routing_map, probs)
         self.hidden_shape, self._router_dtype = hidden_states.shape, probs.dtype
         tokens = hidden_states.view(-1, self.hidden_shape[-1])
         mover, top_k = self._experts.mover_for(tokens.dtype), self.config.moe_router_topk

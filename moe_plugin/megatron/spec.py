@@ -28,6 +28,7 @@ def with_fused_experts(
     delay_wgrad: bool = False,
     fp8: str | None = None,
     fused_routing: bool = True,
+    verify: int = 0,
 ) -> Spec:
     """Return a copy of a spec or a model config in which every MoE layer has the fused experts.
 
@@ -44,8 +45,10 @@ def with_fused_experts(
             for delayed wgrad are honoured without this.
         fp8: As for `GroupedMLP`. By default the config's `fp8` and `fp8_recipe`, or `fp4`, decide.
         fused_routing: Let the experts sort the tokens, where that spares the dispatcher a copy.
+        verify: Compare each layer's output and gradients with a plain reference on its first so
+            many micro-batches, and stop the job if they differ. The job's results do not change.
     """
-    options = Options(backend, layout, delay_wgrad, fp8, fused_routing)
+    options = Options(backend, layout, delay_wgrad, fp8, fused_routing, verify)
     patch_megatron()  # Here, because a pipeline stage may build no MoE layer.
     if _transformer_configs(spec):
         return _fused_config(spec, options)

@@ -7,7 +7,7 @@ them construct a `MoELayer`, so the choice of class is made there.
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
@@ -15,9 +15,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from wrapt import register_post_import_hook
 
-from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron import coverage
+from moe_plugin.megatron.adapter_libraries import patch_adapter_libraries
 from moe_plugin.megatron.compat import Scope, apply_patches, patch_megatron
 from moe_plugin.megatron.compat.registry import wrap
 from moe_plugin.megatron.moe_layer import FusedMoELayer, fused_layer_class
@@ -56,7 +56,7 @@ def watch_models() -> None:
     """From now on, a model that should have the fused experts is an error without them."""
     patch_megatron()
     apply_patches(Scope.SWITCH)
-    register_post_import_hook(_guard_ms_swift, "swift.megatron.utils.utils")
+    patch_adapter_libraries()
 
 
 @functools.cache
@@ -106,21 +106,3 @@ def _follow_providers(providers: ModuleType) -> None:
             _options_for_every_layer = before
 
     apply_patches(Scope.BRIDGE)
-
-
-def _guard_ms_swift(utils: ModuleType) -> None:
-    @wrap(
-        Scope.MS_SWIFT,
-        utils,
-        "find_all_linears",
-        needed=hasattr(utils, "find_all_linears"),
-        when=coverage.has_fused_experts,
-    )
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        """It knows linear layers by their class, and would give the experts no adapters."""
-        raise SettingError(
-            "ms-swift's --target_modules all-linear would leave out the fused experts, which take "
-            "no adapters. Pass --target_modules linear_qkv linear_proj, or run without the plugin."
-        )
-
-    apply_patches(Scope.MS_SWIFT)

@@ -100,7 +100,7 @@ def _block_spec(experts: ExpertsSection, config: TransformerConfig, stage: int |
     fix_block_spec(spec, config)
     if experts.backend != "megatron":
         return with_fused_experts(spec, **vars(experts))
-    for name in ("delay_wgrad", "fp8"):
+    for name in ("delay_wgrad", "fp8", "verify"):
         if value := getattr(experts, name):
             raise SettingError(
                 f"experts.{name}={value} needs a backend other than megatron; unset one."

@@ -117,8 +117,9 @@ def _report(plan: str) -> bool:
 
 
 def _check_supported(experts: Any) -> None:
-    if _options.fp8:
-        raise refusal(experts, f"the option fp8={_options.fp8} works only in Megatron")
+    for option in ("fp8", "verify"):
+        if value := getattr(_options, option):
+            raise refusal(experts, f"the option {option}={value} works only in Megatron")
     if getattr(experts, "has_post_expert_norm", False):
         raise refusal(experts, "it has a norm after each expert")
     for name, _ in experts.named_parameters():

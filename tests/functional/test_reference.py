@@ -6,7 +6,7 @@ import torch
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.interface import Projection, Weights
 from moe_plugin.backends.step import Batch
-from moe_plugin.functional.reference import differences, reference_step, relative_errors
+from moe_plugin.functional.reference import differences, reference_step
 from tests.support import oracle
 
 NAMES = {"y": "y", "x": "dx", "probs": "dp", "w1": "dW1", "b1": "db1", "w2": "dW2", "b2": "db2"}
@@ -28,7 +28,8 @@ def test_it_agrees_with_the_float64_loop(name):
     weights = Weights(Projection(w1, b1), Projection(w2.unbind(), b2.unbind()))
     batch, activation = Batch(x, probs, torch.tensor(counts)), Activation.named(name, clamp, offset)
     reference = reference_step(batch, weights, dy, activation, interleave)
-    [errors] = relative_errors(reference, {NAMES[key]: value for key, value in wanted.items()})
+    [found] = differences(reference, {NAMES[key]: value for key, value in wanted.items()})
+    errors = {name: difference.overall for name, difference in found.items()}
     assert errors == pytest.approx(dict.fromkeys(NAMES.values(), 0), abs=1e-12)
 
 

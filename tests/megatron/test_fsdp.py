@@ -74,7 +74,7 @@ def test_megatron_fsdp_gathers_the_weights_for_backward_under_the_1f1b_overlap()
     on_ranks(2, overlap_1f1b)
 
 
-def order_of_gathers():
+def order_of_gathers(trained):
     """Megatron-FSDP gathers weights for backward from a hook on their module's output."""
     events = []
 
@@ -88,15 +88,18 @@ def order_of_gathers():
 
     run_backward, SixGemms.backward = SixGemms.backward, backward
     with gpt(num_layers=1) as model:
-        job, [experts] = Job(with_megatron_fsdp(model)), experts_of(model)
+        [experts] = experts_of(model)
+        experts.requires_grad_(trained)
+        job = Job(with_megatron_fsdp(model))
         for linear in experts.children():
             linear.register_forward_hook(watch)
         job.step(0)
     return events
 
 
-def test_each_projection_can_be_gathered_before_the_experts_backward():
-    for events in on_ranks(2, order_of_gathers):
+@pytest.mark.parametrize("trained", [True, exhaustive(False)])
+def test_each_projection_can_be_gathered_before_the_experts_backward(trained):
+    for events in on_ranks(2, order_of_gathers, trained):
         assert ({*events[:2]}, events[2]) == ({16, 8}, "experts")  # The widths of fc1 and fc2.
 
 

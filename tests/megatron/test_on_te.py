@@ -12,11 +12,11 @@ from tests.support.te_source import BLACKWELL, check_under
 @pytest.mark.parametrize(
     ("names", "marks"),
     [
-        ("bridge families interleaving routing", "not exhaustive"),
+        ("bridge families interleaving lora routing", "not exhaustive"),
         ("cuda_graphs offloading quantised_parameters recipes", "not exhaustive"),
         ("blockwise_experts trainer", "not exhaustive"),
         exhaustive("compare", "exhaustive"),
-        exhaustive("cuda_graphs families", "exhaustive"),
+        exhaustive("cuda_graphs families lora verification", "exhaustive"),
     ],
 )
 def test_on_te(names, marks):

@@ -66,6 +66,7 @@ def enable_twice(config):
         "delay_wgrad": False,
         "fp8": None,
         "fused_routing": True,
+        "verify": 0,
     }
     assert type(copy.copy(before.decoder.layers[0].mlp)) is MoELayer
     for wrapped in (

@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_plugin.backends.engine import check_counts
 from moe_plugin.backends.gpu.limits import device_counts
 from moe_plugin.backends.gpu.slots import aligned
+from moe_plugin.backends.rows import clamped_counts
 
 _BAD_COUNTS = "tokens_per_expert must not be negative, or sum to more than the rows of x"
 
@@ -34,10 +35,9 @@ class FittedRows(NamedTuple):
         counts = counts.to(device if unseen else "cpu", torch.int64, copy=not unseen)
         if unseen:
             # Clamped as well, so that TE stays within its buffers until the assertion is noticed.
-            ends = counts.clamp(0, total).cumsum(0).clamp_(max=total)
-            clamped = ends.diff(prepend=ends.new_zeros(1))
+            clamped, live_rows = clamped_counts(counts.clamp(0, total), total)
             torch._assert_async((clamped == counts).all(), _BAD_COUNTS)
-            is_padding = torch.arange(total, device=device) >= ends[-1]
+            is_padding = torch.arange(total, device=device) >= live_rows
             return cls(clamped, clamped, total, total + -total % alignment, is_padding)
         check_counts(sizes := counts.tolist(), total)
         live = sum(sizes)

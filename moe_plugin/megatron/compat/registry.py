@@ -12,7 +12,7 @@ class Scope(enum.Enum):
     CRASHES = "bugs that stop a job with an error, nearly all without Transformer Engine"
     TRAINER = "bugs that only scale an auxiliary loss, to which other jobs are tuned"
     SWITCH = "what lets the plugin reach a model's layers, and check that it did"
-    BRIDGE = "what carries a request for the plugin through Megatron-Bridge's providers"
+    BRIDGE = "what lets Megatron-Bridge's providers and adapters reach the fused experts"
     MS_SWIFT = "features of ms-swift that would silently skip the fused experts"
     CPU = "Megatron's assumption that there is a GPU"
 

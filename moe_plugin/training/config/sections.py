@@ -20,6 +20,7 @@ class ExpertsSection:
     fp8: Literal[RECIPES] | None = None  # type: ignore[valid-type]
     layout: Literal["stacked", "per_expert"] = "stacked"
     fused_routing: bool = True
+    verify: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)

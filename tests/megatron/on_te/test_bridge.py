@@ -205,19 +205,3 @@ def test_the_flags_spec_does_not_replace_a_providers_layers(tmp_path):
     published(tmp_path, "qwen3_moe")
     with pytest.raises(SettingError, match=r"write cfg.model = with_fused_experts\(cfg.model\)"):
         gpt_spec(model_config(tmp_path, "provider", None)[1])
-
-
-def adapt(folder):
-    from megatron.bridge.peft.lora import LoRA
-
-    run_tes_own_layers()
-    provider = with_fused_experts(model_config(folder, "provider", None)[1])
-    with pytest.raises(SettingError, match=r"Set target_modules=\['linear_qkv', 'linear_proj'\]"):
-        LoRA()(built(provider))
-    [model] = LoRA(target_modules=["linear_qkv", "linear_proj"])(built(provider))
-    return {name.split(".")[4] for name, each in model.named_parameters() if each.requires_grad}
-
-
-def test_lora_on_the_experts_is_refused_with_a_remedy_that_works(tmp_path):
-    published(tmp_path, "qwen3_moe")
-    assert on_ranks(1, adapt, tmp_path) == [{"self_attention"}]

@@ -137,6 +137,7 @@ def test_a_wrong_setting_is_named_with_its_remedy(override, message):
             "experts.backend=megatron experts.delay_wgrad=true",
             "needs a backend other than megatron",
         ),
+        ("experts.backend=megatron experts.verify=2", "experts.verify=2 needs a backend other"),
         ("model.vocab_size=100", "but model.vocab_size=100; "),
         ("model.moe_router_topk=9", "model.moe_router_topk=9 is above model.num_moe_experts=8"),
         ("data.blend=missing", "data.blend needs missing.bin, which does not exist"),
