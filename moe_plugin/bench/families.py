@@ -1,15 +1,20 @@
 """Finds a model's experts in transformers, by building the model with no weights."""
 
 import copy
+import functools
 import os
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.errors import SettingError
+from moe_plugin.functional.reference import activate
 from moe_plugin.transformers import register
 from moe_plugin.transformers.activation import Match, match_activation
 from moe_plugin.transformers.coverage import NAME
@@ -61,25 +66,29 @@ def shape_of(experts: Any, rows: int) -> Shape:
 
 
 def experts_like(shape: Shape) -> Any:
-    """For a layer that a training config describes, a family's module that computes it."""
-    from transformers import AutoConfig
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+    """For a training config, which has no family: a plain module in transformers' registry."""
+    from transformers.integrations.moe import use_experts_implementation
 
-    family, kind = ("gpt_oss", GptOssExperts) if shape.bias else ("mixtral", MixtralExperts)
-    config: Any = AutoConfig.for_model(family)
-    config.hidden_size, config.intermediate_size = shape.hidden_size, shape.ffn_hidden_size
-    config.num_local_experts, config.swiglu_limit = shape.num_experts, shape.clamp or 1.0
-    with torch.device("meta"):
-        experts = kind(config)
-    if shape_of(experts, shape.rows) != shape:
-        raise SettingError("neither Mixtral's nor gpt-oss's experts compute this layer.")
-    return experts
+    problem = shape.problem(torch.float32, torch.device("meta"))
+    activation = problem.activation
+
+    @use_experts_implementation(has_bias=shape.bias, has_gate=activation.gated)
+    class Experts(nn.Module):
+        def __init__(self, _config: object) -> None:
+            super().__init__()
+            names = "gate_up_proj" if activation.gated else "up_proj", "down_proj"
+            for name, sizes in zip(names, problem.weight_shapes(), strict=True):
+                setattr(self, name, nn.Parameter(torch.empty(1, *sizes, device="meta")))
+            self.act_fn: Any = nn.functional.silu
+            if activation != Activation.named("swiglu"):
+                self.act_fn = self._apply_gate = functools.partial(activate, activation=activation)
+
+    return Experts(SimpleNamespace(_experts_implementation="grouped_mm"))
 
 
 def activation_of(experts: Any) -> Match:
     match = match_activation(experts, _sizes(experts)[2])
-    assert match is not None, "`shape_of` refuses any other"
+    assert match is not None, "the plugin has this activation"
     return match
 
 

@@ -1,6 +1,7 @@
 """The benchmark's modes that need Megatron, on real ranks."""
 
 import argparse
+import json
 from unittest import mock
 
 import pytest
@@ -12,11 +13,12 @@ from moe_plugin.bench.model import ModelChoice
 from moe_plugin.bench.results import Task
 from moe_plugin.bench.run import call_in
 from moe_plugin.bench.shapes import SHAPES, Shape
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.worker import Rank, attempt
 from moe_plugin.bench.workload import checked_error
-from moe_plugin.cli import bench
+from moe_plugin.cli import bench, main
 from moe_plugin.errors import SettingError
 from tests.support import oracle
+from tests.support.families import tiny_config
 from tests.support.ranks import RankError, on_ranks
 
 
@@ -102,6 +104,27 @@ def test_a_whole_step_with_masked_documents_starts_from_megatrons_weights(layout
     ours, stock = race("step", config=config)
     assert ours.relative_error < 1e-5
     assert ours.speedup == {"sequential": stock.step_ms / ours.step_ms}
+
+
+def bench_in_this_rank(*commands):
+    with mock.patch.object(bench, "Worker", return_value=Rank()):
+        return [main(["bench", *command.split()]) for command in commands]
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_transformers_folder_and_a_config_that_starts_from_it(tmp_path):
+    tiny_config("qwen3_moe", hidden_size=48).save_pretrained(tmp_path)
+    common = "--backend torch --peer sequential --repeats 1 --output"
+    sizes = "data.sequence_length=16 training.global_batch_size=2"
+    layer, step = tmp_path / "layer.json", tmp_path / "step.json"
+    commands = (
+        f"{tmp_path} --mode layer --tokens 16 {common} {layer}",
+        f"--config finetune training.init_from={tmp_path} --mode step {sizes} {common} {step}",
+    )
+    assert on_ranks(1, bench_in_this_rank, *commands) == [[0, 0]]
+    for document in (json.loads(path.read_text()) for path in (layer, step)):
+        assert [Shape(**shape) for shape in document["shapes"].values()] == [Shape(48, 16, 4, 32)]
+        assert [result["failure"] for result in document["results"]] == [None, None]
 
 
 def test_a_whole_step_is_refused_for_several_ranks():

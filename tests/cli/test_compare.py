@@ -19,7 +19,7 @@ from torch import distributed
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.bench.compare import fit, measure
-from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.contestants import optional, stock
 from moe_plugin.bench.worker import Rank
 from moe_plugin.cli import main
 from tests.support import exhaustive
@@ -213,12 +213,13 @@ def many(*commands):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_right_kernels_pass_whatever_the_options(gpt_oss, dtype):
     ungated = "tiny model.gated_linear_unit=false model.activation_func=squared_relu"
-    models = [gpt_oss, f"{gpt_oss} --ep 4", ungated, "tiny model.add_bias_linear=false"]
+    clamped = "model.add_bias_linear=false model.activation_func_clamp_value=0.5"
+    models = [gpt_oss, f"{gpt_oss} --ep 4", ungated, f"tiny {clamped}"]
     options = ["--tokens 64", "--tokens 65", "--tokens 999", "--fp8 blockwise_hybrid --tokens 64"]
     commands = [f"{model} {option}" for model in models for option in options]
-    commands += [f"{gpt_oss} --lora 1 --tokens 64", f"{models[3]} --lora 16"]
+    commands += [f"{gpt_oss} --lora 1 --tokens 64", f"{ungated} --lora 16", "tiny --lora 4"]
     for status, text in on_ranks(1, many, *(f"{each} --dtype {dtype}" for each in commands))[0]:
-        assert status == 0, text
+        assert (status, "failed" in text) == (0, False), text
 
 
 @pytest.mark.exhaustive
@@ -293,8 +294,9 @@ def refusals(model):
         f"{model} --lora 4 --fp8 blockwise",
         f"{model} --backend cuda",
         "tiny experts.fp8=nvfp4",
-        "tiny --lora 4",
     )
+    with mock.patch.object(optional, "missing", return_value="needs transformers 5"):
+        messages += many("tiny --lora 4")
     with mock.patch.object(fit, "_free_bytes", return_value=72 * 2**30):
         messages += many("deepseek-v3 --ep 1 --tokens 4096", "mixtral-8x7b --ep 8 --tokens 1048576")
     with result_changed("fc1_dgrad", mock.Mock(side_effect=torch.OutOfMemoryError)):
