@@ -148,6 +148,15 @@ FINE_TUNING = [
         needs=[package("peft")],
         workers=0,  # It times the GPU.
     ),
+    pytest_part(
+        "test-packed",
+        120,
+        "test_quantised.py bench/test_packed.py",
+        "on_the_gpus or on_an_h100",
+        "a_wrong_decoder",
+        needs=[package("peft")],
+        workers=0,
+    ),
 ]
 LORA_KERNELS = [
     pytest_part("test-lora-kernels", 380, LOW_RANK, "test", f"torch and {ONE_ADAPTER}"),

@@ -50,8 +50,8 @@ _LAYER = "--mode layer --backend auto"
 _FP8 = "--fp8 blockwise --backend auto"
 _TE_PEERS = "te_grouped te_op_fuser" if importlib.util.find_spec("transformer_engine") else ""
 _TRAIN = (
-    "launch tiny model.bf16=true training.global_batch_size=null training.output_dir={scratch} "
-    "training.steps="
+    "launch tiny model.bf16=true experts.verify=2 training.global_batch_size=null "
+    "training.output_dir={scratch} training.steps="
 )
 
 BENCH_LAYER = _bench(
@@ -113,6 +113,7 @@ FINE_TUNING = [
         "--mode lora",
         needs=[package("peft")],
     ),
+    _bench("packed", 70, "gpt-oss", "--mode packed"),
 ]
 # These compile or autotune for minutes, so they never share a time limit with our own figures.
 RIVALS = [
