@@ -16,8 +16,9 @@ from tests.megatron.test_fsdp import needs_fsdp2
 from tests.support import exhaustive
 from tests.support.gpt_job import Job, gpt
 from tests.support.moe_layer import moe_layer, with_ddp
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RankError, on_ranks
 from tests.support.sharded import with_fsdp2, with_megatron_fsdp
+from tests.support.training import curve
 
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform"}
@@ -37,9 +38,9 @@ def train(verify, plugin, settings, wrap):
         mock.patch.object(verification, "differences", wraps=verification.differences) as checks,
         mock.patch.object(verification.logger, "warning") as log,
     ):
-        curve = (job := Job(wrap(model))).curve(range(2))
+        steps = (job := Job(wrap(model))).curve(range(2))
         generators = [torch.get_rng_state(), *get_cuda_rng_tracker().get_states().values()]
-        state = curve, [group["params"] for group in job.optimizer.param_groups], generators
+        state = steps, [group["params"] for group in job.optimizer.param_groups], generators
         return state, checks.call_count, [call.args[1] for call in log.call_args_list]
 
 
@@ -98,6 +99,16 @@ def test_it_checks_n_micro_batches_and_changes_no_bit(ranks, plugin, settings, c
 def test_it_changes_no_bit_under_fsdp(wrap):
     (count, lines), _ = on_ranks(2, train_with_and_without, {}, {}, wrap)
     assert (count, len(lines)) == (6, 2)
+
+
+def double_the_output(_):
+    spoiled(TorchKernels, "fc2_forward", lambda y, *_: 2 * y).start()
+
+
+@pytest.mark.exhaustive
+def test_the_trainer_takes_it(tmp_path):
+    with pytest.raises(RankError, match=r"verify=1: decoder.layers.0 on rank 0 differs"):
+        curve(1, tmp_path, "experts.verify=1", prepare=double_the_output)
 
 
 def spoiled(owner, name, spoil):

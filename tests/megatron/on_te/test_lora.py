@@ -85,7 +85,9 @@ def train(peft, plugin, settings, sync_once):
         with peft.disable_adapter([model]):
             without = losses_of(model)
         if plugin is not STOCK:
-            assert {each.backend_name for each in experts_of(model)} == {"torch"}
+            assert {each.backend_name for each in experts_of(model)} == {
+                plugin.get("backend", "torch")
+            }
         return curve, gradients, without, losses_of(model)
 
 
@@ -111,6 +113,7 @@ RECOMPUTED |= {"recompute_num_layers": 1, "num_layers": 2}
         (2, EVERY_FORM, {"expert_model_parallel_size": 2}),
         (1, EVERY_FORM, {}),
         exhaustive(2, EVERY_FORM, RECOMPUTED),
+        exhaustive(1, [(FORMS[2], {"backend": "triton"}, False)], {}),
         exhaustive(
             2,
             [({"kind": CanonicalLoRA}, {"fused_routing": False, "verify": 1}, True)],
