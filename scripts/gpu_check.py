@@ -167,8 +167,27 @@ LORA_KERNELS = [
         cuda_kernels,
     ),
 ]
+QUANTISED = [
+    pytest_part(
+        "test-packed-kernels",
+        300,
+        "backends/test_stored_weights.py",
+        "test",
+        "partial and torch",
+        needs=[package("transformers")],
+    ),
+    pytest_part(
+        "test-gpt-oss-120b",
+        240,
+        "test_gpt_oss_120b.py",
+        "tried",
+        "counted",
+        needs=[package("peft")],
+        workers=0,  # It fills the GPU.
+    ),
+]
 GROUPS = {"core": CORE, "tests": TESTS, "sanitizer": SANITIZER, "lora-kernels": LORA_KERNELS}
-GROUPS |= parts.GROUPS
+GROUPS |= {"quantised": QUANTISED} | parts.GROUPS
 GROUPS["fine-tuning"] = FINE_TUNING + parts.FINE_TUNING
 
 
