@@ -14,6 +14,8 @@ import torch
 
 from moe_plugin.cli import _COMMANDS
 from moe_plugin.training.config import load_config
+from moe_plugin.transformers import coverage
+from tests.cli.test_compare import compare
 from tests.support.ranks import on_ranks
 from tests.support.training import ROOT
 from tests.training.weights.support import publish
@@ -138,18 +140,24 @@ def test_the_snippet_for_the_layer_runs(page):
     assert [weight.grad.any() for weight in names["layer"].parameters()] == [True, True]
 
 
-def logits_after(snippet, folder):
+def run_on_the_model(folder, arguments, snippet):
     """In a process of its own, because `enable()` cannot be undone."""
     os.chdir(folder)
+    verdict = compare(*arguments)
+    coverage.has_reported = False
     getLogger("moe_plugin").addHandler(StreamHandler(log := io.StringIO()))
     exec(snippet, names := {})
-    return names["model"](torch.tensor(TOKENS)).logits.tolist(), log.getvalue()
+    return verdict, names["model"](torch.tensor(TOKENS)).logits.tolist(), log.getvalue()
 
 
-def test_the_snippet_for_transformers_runs_our_experts(tmp_path):
+@pytest.mark.slow
+def test_the_readme_compares_and_loads_a_model(tmp_path):
+    arguments = dict(calls(shell_lines(README)))["compare"]
     [snippet] = [code for code in blocks(README, "python") if "from_pretrained" in code]
     assert snippet in PAGES[ROOT / "docs" / "transformers.md"]
     stock = publish(tmp_path / MODEL)
-    [(logits, log)] = on_ranks(1, logits_after, snippet, tmp_path, cpu_mode=False)
+    [((status, said), logits, log)] = on_ranks(1, run_on_the_model, tmp_path, arguments, snippet)
+    assert status == 0, said
+    assert re.search(r"(?s)moe_plugin \(torch\).*SequentialMLP.*PASSED", said)
     assert "moe_plugin runs 2 of the model's 2 MoE layers" in log
     torch.testing.assert_close(torch.tensor(logits), stock(torch.tensor(TOKENS)).logits)

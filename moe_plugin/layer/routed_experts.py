@@ -33,16 +33,20 @@ def routed_experts(
     backend: str = "auto",
     lora: tuple[tuple[Tensor, Tensor] | None, tuple[Tensor, Tensor] | None] | None = None,
 ) -> Tensor:
-    """`GroupedMLP.routed`, over these parameters. The options are `GroupedMLP`'s.
+    """Run each token on its experts, and return the weighted sums, `[T, H]`.
+
+    This is `GroupedMLP.routed` for weights that you own, and the activation's arguments and
+    `backend` are the same as there. T tokens of width H each choose K of E experts of width F.
 
     Args:
-        tokens: `[T, H]`.
-        indices: `[T, K]` experts. -1 is a dropped slot.
-        weights: `[T, K]` router probabilities.
-        w1: `[E, 2F, H]` with the gate's rows first, or `[E, F, H]` for an ungated activation.
-        w2: `[E, H, F]`.
-        b1: `[E, 2F]` or `[E, F]`. Give both biases, or neither.
-        b2: `[E, H]`.
+        tokens: `[T, H]`, in any order.
+        indices: `[T, K]`, the experts that each token chose. -1 drops a choice.
+        weights: `[T, K]`, the router probabilities.
+        w1: The first projection. It is `[E, 2F, H]` with the gate's rows first, or `[E, F, H]` for
+            an ungated activation.
+        w2: The second projection, `[E, H, F]`.
+        b1: The first bias, `[E, 2F]` or `[E, F]`. Pass both biases or neither.
+        b2: The second bias, `[E, H]`.
         lora: Low-rank factors `(A, B)` for `w1` and for `w2`, or None for either. The result is
             that of the weight `W + B @ A`, so multiply one factor by LoRA's scale. A is
             `[E, rank, in]` and B is `[E, out, rank]`; leave out E if the experts share a factor.

@@ -1,4 +1,4 @@
-"""The experts inside Megatron-Core. Importing this package patches nothing."""
+"""Puts the fused experts into Megatron-Core models. Importing this package patches nothing."""
 
 from typing import Any
 

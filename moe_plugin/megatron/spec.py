@@ -32,21 +32,25 @@ def with_fused_experts(
 ) -> Spec:
     """Return a copy of a spec or a model config in which every MoE layer has the fused experts.
 
-    Sizes, activation, bias, dtype and initialisation come from the `TransformerConfig` when the
-    model is built. Routers and shared experts stay Megatron's own.
+    The experts take their sizes, activation, bias, dtype and initialisation from the
+    `TransformerConfig` when the model is built. Routers and shared experts stay Megatron's own.
 
     Args:
-        spec: A `ModuleSpec`, a block's submodules, or a list of them; or a model config or
-            provider of Megatron's or Megatron-Bridge's.
-        backend: As for `GroupedMLP`.
-        layout: As for `GroupedMLP`. By default "per_expert", which has `TEGroupedMLP`'s
-            parameters, unless the config sets `moe_single_grouped_weight` or `_bias`.
-        delay_wgrad: Run each layer's wgrad beside its dispatch backward. Megatron's own switches
-            for delayed wgrad are honoured without this.
-        fp8: As for `GroupedMLP`. By default the config's `fp8` and `fp8_recipe`, or `fp4`, decide.
-        fused_routing: Let the experts sort the tokens, where that spares the dispatcher a copy.
-        verify: Compare each layer's output and gradients with a plain reference on its first so
-            many micro-batches, and stop the job if they differ. The job's results do not change.
+        spec: A `ModuleSpec`, a block's submodules or a list of those, or a model config or provider
+            from Megatron or Megatron-Bridge. It must have an MoE layer, unless it is the block of
+            one pipeline stage.
+        backend: The kernels to run: "cuda", "triton", "te", "torch" or "auto".
+        layout: "per_expert" for `TEGroupedMLP`'s parameters, or "stacked" for one weight and bias
+            per projection. The default is "per_expert", unless the config sets
+            `moe_single_grouped_weight` or `moe_single_grouped_bias`.
+        delay_wgrad: Whether to compute the weight gradients while the dispatcher communicates in
+            backward. Megatron's own switches for delaying them work without this.
+        fp8: An FP8 recipe for the experts alone, as in `GroupedMLP`. By default they follow the
+            config's `fp8` and `fp8_recipe`, or its `fp4`.
+        fused_routing: Whether the experts sort the tokens themselves, where that saves the
+            dispatcher a copy. False keeps Megatron's dispatchers.
+        verify: The number of micro-batches on which to compare each layer's output and gradients
+            with a plain reference. The job stops if they differ, and is otherwise unaffected.
     """
     options = Options(backend, layout, delay_wgrad, fp8, fused_routing, verify)
     patch_megatron()  # Here, because a pipeline stage may build no MoE layer.
@@ -79,10 +83,10 @@ def _fused_config(config: Any, options: Options) -> Any:
 
 
 class _GptSpec:
-    """For `--spec moe_plugin.megatron gpt_spec`: the spec that the job has anyway, fused.
+    """The default GPT spec with the fused experts, for `--spec moe_plugin.megatron gpt_spec`.
 
-    The environment variable MOE_PLUGIN_OPTIONS holds the arguments of `with_fused_experts`, as in
-    "backend=triton,delay_wgrad=true".
+    It reads the options of `with_fused_experts` from the environment variable MOE_PLUGIN_OPTIONS,
+    as in "backend=triton,delay_wgrad=true".
     """
 
     # Not a function, whose name a checkpoint's run_config.yaml would hold and its loaders refuse.

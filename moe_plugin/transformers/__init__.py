@@ -1,4 +1,4 @@
-"""The experts of transformers' models, as `experts_implementation="moe_plugin"`."""
+"""Runs the experts of transformers' models, given `experts_implementation="moe_plugin"`."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -29,7 +29,11 @@ _options = Options()
 
 
 def register() -> None:
-    """Add "moe_plugin" to transformers' implementations of experts."""
+    """Make transformers accept `experts_implementation="moe_plugin"`.
+
+    Call this before loading the model. `moe_plugin.enable()` does the same, and also converts
+    Megatron's MoE layers and reads the plugin's options.
+    """
     import transformers
 
     if int(transformers.__version__.split(".")[0]) < 5:
