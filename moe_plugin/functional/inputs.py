@@ -1,6 +1,5 @@
 """Checks the arguments, so that no kernel sees a wrong one."""
 
-import functools
 import operator
 from collections.abc import Sequence
 
@@ -205,17 +204,13 @@ def dtype_source(batch: Batch, weights: Weights) -> Tensor:
     return batch.x if isinstance(weights.fc1.weight, Packed) else weights.first
 
 
-def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The weight's own, or autocast's. As elsewhere, that leaves float64 alone."""
-    asked = autocast_dtype(weight.device)
-    return asked if asked and weight.dtype != torch.float64 else weight.dtype
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The tensor's own, or autocast's. As elsewhere, autocast leaves float64 alone."""
+    asked = autocast_dtype(tensor.device)
+    return tensor.dtype if asked is None or tensor.dtype == torch.float64 else asked
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = _autocast_kind(device)
-    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
-
-
-@functools.cache
-def _autocast_kind(device: torch.device) -> str | None:
-    return device.type if torch.amp.is_autocast_available(device.type) else None
+    kind = device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None

@@ -4,7 +4,6 @@ Forward returns h beside y. Backward gets h and the inputs, and derives all else
 Eager calls on parameters do not come here, because the dispatcher costs more than the launches.
 """
 
-import dataclasses
 import functools
 import json
 from collections.abc import Sequence
@@ -42,21 +41,18 @@ class Plan(NamedTuple):
     is_routed: bool
     top_k: int | None = None  # if it is routed by a map
 
-    def text(self) -> str:
-        choice = self.choice._replace(activation=dataclasses.astuple(self.choice.activation))  # type: ignore[arg-type]
-        return json.dumps([choice, str(self.device), str(self.dtype), self.is_routed, self.top_k])
-
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Plan":
-        fields, device, dtype, *routing = json.loads(text)
-        backend, sizes, activation, needs, fp8, interleave, ranks, storage = fields
+        """The inverse of `plans.plan_for`."""
+        *fields, device, dtype, is_routed, top_k = json.loads(text)
+        sizes, activation, needs, ranks, storage, (backend, fp8, interleave) = fields
         options = fp8, interleave, tuple(ranks), Storage(*storage) if storage else None
         choice = EngineChoice(
             backend, tuple(sizes), Activation(*activation), Needs(*needs), *options
         )
         dtype = getattr(torch, dtype.removeprefix("torch."))
-        return Plan(choice, torch.device(device), dtype, *routing)
+        return Plan(choice, torch.device(device), dtype, is_routed, top_k)
 
     @property
     def problem(self) -> Problem:

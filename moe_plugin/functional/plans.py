@@ -1,13 +1,11 @@
 """Makes the plan of a custom op into a constant of the compiler's graph."""
 
-from typing import Any
+import json
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from moe_plugin.backends import Needs
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.storage import Storage
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.ops import Plan
 
@@ -44,10 +42,8 @@ def _fixed(value: object) -> object:
 
 
 @torch.compiler.assume_constant_result
-def _plan(*arguments: Any) -> tuple[str, bool, bool]:
+def _plan(*arguments: object) -> tuple[str, bool, bool]:
     """The compiler can pass only plain values to a function that it does not trace."""
-    sizes, activation, needs, ranks, storage, (backend, fp8, interleave), *placement = arguments
-    options = fp8, interleave, ranks, Storage(*storage) if storage else None
-    choice = EngineChoice(backend, sizes, Activation(*activation), Needs(*needs), *options)
-    plan = Plan(choice, *placement)
-    return plan.text(), plan.engine.traceable, plan.engine.counts_on_device
+    text = json.dumps(arguments, default=str)
+    engine = Plan.parse(text).engine
+    return text, engine.traceable, engine.counts_on_device

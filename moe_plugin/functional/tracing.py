@@ -11,7 +11,7 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional import ops
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.flops import is_dispatch_mode_active, report_flops
-from moe_plugin.functional.inputs import checked_batch, dtype_source
+from moe_plugin.functional.inputs import checked_batch, compute_dtype, dtype_source
 
 
 def are_temporary(weights: Weights) -> bool:
@@ -64,7 +64,7 @@ def through_op(
         op = ops.uncapturable_experts
     parameters = (*weights.fc1.parameters(), *weights.fc2.parameters(), weights.flat_factors())
     lists = [[*whole_tensors(tensors)] for tensors in parameters]
-    y, _ = op(plan, x.to(_autocast(x.dtype, x.device)), assignment, probs, *lists)
+    y, _ = op(plan, x.to(compute_dtype(x)), assignment, probs, *lists)
     return y
 
 
@@ -73,17 +73,6 @@ def plan_of(choice: EngineChoice, batch: Batch, weights: Weights) -> tuple[str, 
     from moe_plugin.functional.plans import plan_for  # It imports the compiler.
 
     device, assignment = weights.first.device, batch.assignment
-    dtype = _autocast(dtype_source(batch, weights).dtype, device)
+    dtype = compute_dtype(dtype_source(batch, weights))
     top_k = assignment.top_k if isinstance(assignment, Routing) else None
     return plan_for(choice, device, dtype, isinstance(assignment, Routing), top_k)
-
-
-def _autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """As `inputs.compute_dtype`, in a form that the compiler can follow."""
-    if (
-        device.type == "meta"
-        or dtype == torch.float64
-        or not torch.is_autocast_enabled(device.type)
-    ):
-        return dtype
-    return torch.get_autocast_dtype(device.type)

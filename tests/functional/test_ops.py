@@ -12,6 +12,7 @@ from moe_plugin import routed_experts
 from moe_plugin.backends.interface import whole_tensors
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional import ops
+from moe_plugin.functional.plans import plan_for
 from tests.support import exhaustive
 from tests.support.cases import (
     assert_matches,
@@ -55,7 +56,7 @@ def test_opcheck(layout, routed):
     layer = make_layer("torch", layout=layout, bias=routed)
     inputs = make_routes(layer, [[0, 3], [1, 1]]) if routed else make_batch(layer, [3, 0, 2, 1])
     x, choices, probs, dy = vars(inputs).values()
-    plan = ops.Plan(layer._choice(), x.device, x.dtype, routed).text()
+    plan, *_ = plan_for(layer._choice(), x.device, x.dtype, routed, None)
     lists = [
         [*whole_tensors(each)]
         for projection in weights_of(layer)
