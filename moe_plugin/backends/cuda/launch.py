@@ -21,7 +21,7 @@ from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slo
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Destination, LowRankTerm, Problem, Projection
 from moe_plugin.backends.preparation import Unquantised
-from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
+from moe_plugin.backends.rows import Gathered, tokens_and_source
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -85,12 +85,6 @@ class CudaKernels(Unquantised, Sorter):
         )
         self._launch(kernel.PLAN, experts, arguments)
         return PlannedGroups(counts, plan)
-
-    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
-        return self._move("gather", tokens, row_map.slots, len(row_map.source))
-
-    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
-        return self._move("combine", rows, row_map.slots, len(row_map.slots))
 
     def fc1_forward(
         self,
@@ -223,14 +217,11 @@ class CudaKernels(Unquantised, Sorter):
             self._launch_token_gemm(name, left, probs, term, arguments)
         return out
 
-    def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
-        if not slots.numel():
-            return given.new_zeros(length, given.shape[1])
-        moved, mover = given.new_empty(length, given.shape[1]), kernel.move(name, given.dtype)
+    def _launch_move(self, name: str, given: Tensor, slots: Tensor, moved: Tensor) -> None:
+        mover = kernel.move(name, given.dtype)
         chunks = given.shape[1] * given.itemsize // ALIGNMENT
-        arguments = Arguments().fields((aligned(given), slots, moved), "iii", *slots.shape, chunks)
+        arguments = Arguments().fields((given, slots, moved), "iii", *slots.shape, chunks)
         self._launch(mover, _ceil_div(len(slots) * chunks, mover.threads), arguments)
-        return moved
 
     def _launch_sort(self, name: str, operands: SortOperands, sizes: SortSizes) -> None:
         sorter = kernel.sort(name, _dtype_of(operands.by_row))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import MAX_ROWS
+from moe_plugin.backends.gpu.slots import aligned
 from moe_plugin.backends.rows import Routing, RowMap, Sorted
 from moe_plugin.backends.torch.mover import TorchMover
 
@@ -54,7 +55,7 @@ class SortSizes(NamedTuple):
 
 
 class Sorter:
-    """Gives a backend `Mover.sort` and `Mover.unsort`."""
+    """Gives a backend the methods of `Mover`, in terms of two kinds of launch."""
 
     def sort(self, routing: Routing, probs: Tensor | None, num_experts: int) -> Sorted:
         given, shape, rows = routing.indices, routing.slots_shape, routing.num_rows
@@ -88,6 +89,22 @@ class Sorter:
             operands = SortOperands(None, indices, by_token, values.contiguous(), row_map.slots)
             self._launch_sort("unsort", operands, SortSizes.of(num_experts, tokens, top_k))
         return by_token
+
+    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("gather", tokens, row_map.slots, len(row_map.source))
+
+    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
+        return self._move("combine", rows, row_map.slots, len(row_map.slots))
+
+    def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
+        if not slots.numel():
+            return given.new_zeros(length, given.shape[1])
+        moved = given.new_empty(length, given.shape[1])
+        self._launch_move(name, aligned(given), slots, moved)
+        return moved
+
+    def _launch_move(self, name: str, given: Tensor, slots: Tensor, moved: Tensor) -> None:
+        raise NotImplementedError
 
     def _launch_sort(self, name: str, operands: SortOperands, sizes: SortSizes) -> None:
         raise NotImplementedError

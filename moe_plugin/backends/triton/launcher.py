@@ -11,7 +11,7 @@ from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather
 from moe_plugin.backends.gpu.slots import aligned, bias_slots
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Problem, Projection
-from moe_plugin.backends.rows import Gathered, RowMap, tokens_and_source
+from moe_plugin.backends.rows import Gathered, tokens_and_source
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -69,19 +69,9 @@ class Launcher(Sorter, Generic[B]):
         self.dispatch.launch(self.bound.plan, experts, (raw_counts, *outputs, num_rows, *tiled))
         return DeviceGroups(*outputs, max_row_tiles, num_rows)
 
-    def gather(self, tokens: Tensor, row_map: RowMap) -> Tensor:
-        return self._move("gather", tokens, row_map.slots, len(row_map.source))
-
-    def combine(self, rows: Tensor, row_map: RowMap) -> Tensor:
-        return self._move("combine", rows, row_map.slots, len(row_map.slots))
-
-    def _move(self, name: str, given: Tensor, slots: Tensor, length: int) -> Tensor:
-        if not slots.numel():
-            return given.new_zeros(length, given.shape[1])
-        moved = given.new_empty(length, given.shape[1])
+    def _launch_move(self, name: str, given: Tensor, slots: Tensor, moved: Tensor) -> None:
         kernel = self.bound.move(name, slots.shape[1], given.shape[1])
-        self.dispatch.launch(kernel, len(slots), (aligned(given), slots, moved))
-        return moved
+        self.dispatch.launch(kernel, len(slots), (given, slots, moved))
 
     def _launch_sort(self, name: str, operands: SortOperands, sizes: SortSizes) -> None:
         kernel = self.bound.sort(name, sizes.experts, sizes.top_k)
