@@ -6,6 +6,8 @@ import safetensors
 import torch
 from torch import Tensor
 
+from moe_plugin.backends.storage import E4M3, MXFP4, Storage
+from moe_plugin.backends.torch.decoding import decoded
 from moe_plugin.errors import SettingError
 from moe_plugin.training.weights.architecture import Json
 from moe_plugin.training.weights.config_json import read_json, require_file
@@ -13,7 +15,6 @@ from moe_plugin.training.weights.families.values import BlockFp8
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of MXFP4's values
 
 
 class TensorFiles:
@@ -62,10 +63,8 @@ class TensorFiles:
             )
         if ((scales := scales.float()) < 0).any():
             raise self._error(f"a negative scale in {name}_scale_inv")
-        rows, columns = (
-            torch.arange(n) // each for n, each in zip(values.shape, block, strict=True)
-        )
-        return values.float().mul_(scales[rows][:, columns])
+        layout = Storage(E4M3, block[0], block[1]).layout(len(values), values.shape[1])
+        return decoded(values, scales, layout, torch.float32)
 
     def _decode_mxfp4(self, name: str, expert: int | None) -> Tensor:
         """Each block is 32 values in 16 bytes, and has a power of two as its factor."""
@@ -76,10 +75,8 @@ class TensorFiles:
                 f"{name} as blocks of {_described(blocks)} and scales of {_described(scales)}, but "
                 "MXFP4 has one uint8 scale for each block of 16 uint8"
             )
-        values = torch.tensor([*_E2M1, *(-each for each in _E2M1)])
-        codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2)
-        factors = scales.view(torch.float8_e8m0fnu).float()
-        return values[codes.int()].mul_(factors[..., None]).flatten(-2).mT
+        layout = MXFP4.layout(len(scales), MXFP4.block_columns * scales.shape[1])
+        return decoded(blocks.flatten(1), scales, layout, torch.float32).mT
 
     def _stored(self, name: str, expert: int | None) -> Tensor:
         # The file is opened for each tensor, or all the pages that were read would stay mapped.
