@@ -100,8 +100,8 @@ class FusedExperts(GroupedMLP):
         if options.fp8 is None:
             precision.check_scales(self._fp8, self._planned_engine)
             precision.point_out_blockwise(self._fp8)
-        if precision.quantises_parameters(config):
-            precision.report_unquantised_parameters(self, config, pg_collection)
+        if precision.quantises_parameters(config) and self.is_first_of_stage:
+            precision.report_unquantised_parameters(self, config)
         self.register_load_state_dict_pre_hook(_drop_extra_state)
 
     def __setattr__(self, name: str, value: Any) -> None:

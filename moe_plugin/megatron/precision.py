@@ -99,22 +99,16 @@ def quantises_parameters(config: TransformerConfig) -> bool:
 _unreported: "weakref.WeakSet[GroupedMLP]" = weakref.WeakSet()
 
 
-def report_unquantised_parameters(experts: GroupedMLP, config: Any, groups: Any) -> None:
-    """At the first forward, when all of the rank's layers are built. One rank of a stage speaks."""
+def report_unquantised_parameters(experts: GroupedMLP, config: TransformerConfig) -> None:
+    """Warn once for the whole rank, at the first forward, when all of its layers are built."""
 
     def report(*_: Any) -> None:
         hook.remove()
         if not _unreported:
             return
-        shapes = [
-            (
-                layer.num_experts * layer.hidden_size * layer.ffn_hidden_size,
-                layer._activation.halves,
-            )
-            for layer in _unreported
-        ]
+        parameters = (each for layer in _unreported for each in layer.named_parameters())
+        gib = sum(each.numel() for name, each in parameters if ".weight" in name) / 2**30
         _unreported.clear()
-        gib = sum(size * (halves + 1) for size, halves in shapes) / 2**30
         name, itemsize = ("fp8_param", 1) if config.fp8_param else ("fp4_param", 0.5)
         kept = config.params_dtype.itemsize
         warnings.warn(
@@ -124,6 +118,5 @@ def report_unquantised_parameters(experts: GroupedMLP, config: Any, groups: Any)
             stacklevel=1,
         )
 
-    if not any(group.rank() for group in (groups.ep, groups.expt_tp, groups.expt_dp)):
-        _unreported.add(experts)
-        hook = experts.register_forward_pre_hook(report)
+    _unreported.add(experts)
+    hook = experts.register_forward_pre_hook(report)
