@@ -1,15 +1,20 @@
-"""What the installed Transformer Engine is and does, found by asking it."""
+"""What is installed: the versions, and what Transformer Engine does, found by asking it."""
 
 import functools
 import importlib
 import inspect
+import platform
 from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 from packaging.version import InvalidVersion, Version
 
+from moe_plugin import __version__
 from moe_plugin.errors import quoted
+
+# Triton's distribution is named after the build of torch that brought it.
+_TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 
 
 class Installed(NamedTuple):
@@ -62,6 +67,21 @@ def installed_te() -> Installed:
     except InvalidVersion:
         return Installed(version, f"Transformer Engine's version, {version!r}, cannot be parsed")
     return Installed(str(version), None, pytorch)
+
+
+def versions() -> dict[str, str | None]:
+    """From the packages' records, which a broken package has too."""
+    return {
+        "moe_plugin": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "triton": next(filter(None, map(version_on_record, _TRITONS)), None),
+        "megatron-core": version_on_record("megatron-core"),
+        "transformer-engine": installed_te().version,
+        "apex": version_on_record("apex"),
+    }
 
 
 def version_on_record(distribution: str) -> str | None:

@@ -8,19 +8,17 @@ from typing import Any
 
 import torch
 
-from moe_plugin import __version__
 from moe_plugin.backends import BACKEND_CHOICES
 from moe_plugin.bench.model import ModelChoice
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Timed
-from moe_plugin.installed import version_on_record
+from moe_plugin.installed import versions
 
 FP8_SUFFIX = "-fp8"
 # Users of these peers get their gradients in `.grad`, where Megatron's are added to a `main_grad`.
 # Our contestants do the same if their names have the suffix.
 _GRAD_PEERS = ("loop", "grouped_mm", "transformers", "liger", "sonicmoe")
 GRAD_SUFFIX = "-grad"
-_PACKAGES = ("triton", "megatron-core", "transformer-engine")
 
 
 @dataclass(frozen=True)
@@ -120,9 +118,5 @@ def environment() -> dict[str, Any]:
         "cpu": next(models, platform.machine()),
         "simd": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "python": platform.python_version(),
-        "moe_plugin": __version__,
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        **{name: version_on_record(name) for name in _PACKAGES},
+        **versions(),
     }

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-import moe_plugin
 from moe_plugin.backends import BACKENDS, Needs, UnavailableError, load_backend, preference
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.gpu.limits import chip_of
@@ -19,11 +18,8 @@ from moe_plugin.bench.model import Model, ModelChoice, read_model
 from moe_plugin.cli.model import add_model_arguments, chosen_model
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import quoted
-from moe_plugin.installed import installed_te, version_on_record
+from moe_plugin.installed import versions
 from moe_plugin.training.stack import default_device, find_stack, why_gpu_is_unusable
-
-# Triton's distribution is named after the build of torch that brought it.
-_TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     verdicts = {name: _verdict(name, problem, needs) for name in BACKENDS}
     order, why = preference(problem)
     report = {
-        "versions": _versions(),
+        "versions": versions(),
         "devices": _devices(),
         "trainer": find_stack().describe(implementation),
         "layer": _describe(problem, needs),
@@ -81,21 +77,6 @@ def _verdict(name: str, problem: Problem, needs: Needs) -> dict[str, Any]:
     except Exception as error:  # a report is wanted most when something is broken
         return {"available": False, "auto": False, "reason": quoted(error)}
     return {"available": True, "auto": True, "reason": remark or "can run this layer"}
-
-
-def _versions() -> dict[str, str | None]:
-    """From the packages' records, which a broken package has too."""
-    return {
-        "moe_plugin": moe_plugin.__version__,
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "cuda": torch.version.cuda,
-        "rocm": torch.version.hip,
-        "triton": next(filter(None, map(version_on_record, _TRITONS)), None),
-        "megatron-core": version_on_record("megatron-core"),
-        "transformer-engine": installed_te().version,
-        "apex": version_on_record("apex"),
-    }
 
 
 def _devices() -> list[str]:
