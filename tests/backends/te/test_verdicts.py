@@ -1,6 +1,5 @@
 """The gate, `auto` and Megatron's DDP on the release and GPU that `te_source` has set up."""
 
-import argparse
 import logging
 import re
 import sys
@@ -11,7 +10,7 @@ import torch
 
 from moe_plugin import GroupedMLP, installed, make_graphed
 from moe_plugin.backends.te import gate
-from moe_plugin.cli import doctor
+from moe_plugin.cli import main
 from tests.emulator.gpu import emulated_gpu
 from tests.megatron.test_experts import reduce_under_ddp
 from tests.support import te_source
@@ -101,7 +100,7 @@ def test_auto_takes_cuda_on_hopper_and_te_elsewhere(capsys, caplog):
         wanted = "cuda" if SETUP.capability == 90 else "te"
         assert auto_layer().backend_name == wanted
         assert auto_layer(backend="te").backend_name == "te"
-        doctor.run(argparse.Namespace(config=None, json=False))
+        assert main(["doctor"]) == 0
     why = "TE runs the MLP unfused" if wanted == "cuda" else "measured only on Hopper"
     assert re.search(f"`auto` takes {wanted}. It tries {wanted}, .*{why}", capsys.readouterr().out)
     assert auto_layer().backend_name == "te"  # before `torch`, when ours cannot run
