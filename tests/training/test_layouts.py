@@ -19,10 +19,10 @@ from tests.support.training import (
 NO_BIAS = ("model.add_bias_linear=false",)
 WHOLE_EXPERTS = (*TP, "model.expert_tensor_parallel_size=1")
 
-# Settings of the model, and of the layout on two ranks.
+# Settings of the model, and of the layout on two ranks. Tests below repeat the exhaustive ones.
 LAYOUTS = {
     "DP": exhaustive((), OVERLAP),
-    "EP alltoall": ((), (EP, *OVERLAP)),
+    "EP alltoall": exhaustive((), (EP, *OVERLAP)),
     "EP allgather": ((), (EP, "model.moe_token_dispatcher_type=allgather")),
     "EP with one local expert": (("model.num_moe_experts=2",), (EP,)),
     "TP with expert TP": (NO_BIAS, TP),
@@ -32,7 +32,7 @@ LAYOUTS = {
         ("model.num_layers=4", "model.moe_layer_freq=[0,1,1,1]"),
         (PP, "model.virtual_pipeline_model_parallel_size=2", *OVERLAP),
     ),
-    "distributed optimizer": ((), SHARDED),
+    "distributed optimizer": exhaustive((), SHARDED),
 }
 each_kind_of_experts = pytest.mark.parametrize(
     "experts",

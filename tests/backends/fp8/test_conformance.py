@@ -12,7 +12,7 @@ from moe_plugin import GroupedMLP, make_graphed
 from moe_plugin.backends import Needs, load_backend
 from moe_plugin.layer import graphs
 from tests.backends.test_routing import by_hand
-from tests.support import oracle
+from tests.support import exhaustive, oracle
 from tests.support.cases import (
     DEVICE,
     engine_of,
@@ -84,7 +84,11 @@ def test_sums_longer_than_the_pipelines_and_more_tiles_than_programs(backend, re
     assert_equal(results(layer, batch), first)
 
 
-@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
+# The functions themselves are those of the 16-bit kernels, whose tests cover each.
+@pytest.mark.parametrize(
+    "activation",
+    [each if each in ("quick_geglu", "gelu") else exhaustive(each) for each in oracle.ACTIVATIONS],
+)
 def test_activations(backend, activation):
     limits = {
         "quick_geglu": {"clamp": 0.4, "linear_offset": 1.0},
@@ -209,7 +213,7 @@ def test_a_hook_that_moves_the_bias_gradient_sees_it_once(backend):
     assert_within(FROM_THE_RECIPE, {"b1": b1}, by_the_recipe(layer, batch))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, exhaustive(True)])
 def test_recomputing_changes_no_bit(backend, reentrant):
     layer = make_layer(backend, 2, dtype=BF16)
     twin = copy.deepcopy(layer)
@@ -240,7 +244,7 @@ def test_backward_keeps_less_than_in_bf16(backend):
 
 
 @only_triton
-@pytest.mark.parametrize("delay", [False, True], ids=["undelayed", "delayed"])
+@pytest.mark.parametrize("delay", [exhaustive(False), True], ids=["undelayed", "delayed"])
 def test_graphs_serve_other_counts_and_new_weights(backend, delay, monkeypatch):
     if DEVICE.type != "cuda":
         monkeypatch.setattr(graphs, "_capture", record_launches)
