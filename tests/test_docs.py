@@ -12,9 +12,11 @@ from logging import StreamHandler, getLogger
 import pytest
 import torch
 
+from moe_plugin.check.parts import GROUPS
 from moe_plugin.cli import _COMMANDS
 from moe_plugin.training.config import load_config
 from moe_plugin.transformers import coverage
+from scripts.gpu_check import GROUPS as SCRIPT_GROUPS
 from tests.cli.test_compare import compare
 from tests.support.ranks import on_ranks
 from tests.support.training import ROOT
@@ -114,6 +116,15 @@ def test_every_path_and_variable_exists():
     }
     variable = r"MOE_PLUGIN_(?!TEST_)\w+"
     assert {*re.findall(variable, MANUAL)} <= {*re.findall(variable, SOURCES)}
+
+
+def test_the_gpu_check_has_the_parts_that_the_commands_name():
+    for program, groups in (("moe-plugin check", GROUPS), ("scripts/gpu_check.sh", SCRIPT_GROUPS)):
+        known = {"all", *groups, *(part.name for group in groups.values() for part in group)}
+        lines = [line for line in shell_lines(MANUAL) if program in line]
+        assert lines
+        for _, arguments in calls(line.replace(program, "moe-plugin check") for line in lines):
+            assert {*parser_of("check").parse_args(arguments).parts} <= known
 
 
 def test_nobody_is_told_to_install_us_from_pypi():

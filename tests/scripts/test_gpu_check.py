@@ -83,7 +83,7 @@ def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own():
 
 
 def test_the_manual_lists_every_part():
-    page = (ROOT / "docs" / "deployment.md").read_text()
+    page = (ROOT / "docs" / "development" / "gpu-check.md").read_text()
     assert not [name for name in (*gpu_check.GROUPS, *PARTS) if f"`{name}`" not in page]
 
 
