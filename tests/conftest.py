@@ -4,6 +4,8 @@ from pathlib import Path
 
 # Tests run side by side, one to a core. The libraries read this when they are imported.
 os.environ["OMP_NUM_THREADS"] = "1"
+# NVIDIA's images set this to 1, and the tolerances for fp32 do not allow TF32.
+os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"
 
 import pytest
 import torch

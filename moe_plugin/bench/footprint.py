@@ -1,4 +1,4 @@
-"""What a step takes besides time: memory, traffic and launches."""
+"""What a step takes besides time: memory, traffic, launches and a backend."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -8,6 +8,8 @@ from unittest import mock
 import torch
 from torch import Tensor, distributed
 from torch.autograd import DeviceType, profiler
+
+from moe_plugin.functional import choice
 
 
 class Allocated(NamedTuple):
@@ -31,6 +33,13 @@ def allocated(function: Callable[[], Any], device: torch.device) -> Allocated:
     changes.sort(key=lambda event: event.start_ns())
     levels = list(accumulate((event.nbytes() for event in changes), initial=0))
     return Allocated(levels[-1], max(levels))
+
+
+def backend(function: Callable[[], Any]) -> str:
+    """The one that the call runs on. `auto` may choose differently for each owner of weights."""
+    with mock.patch.object(choice, "engine_for", wraps=choice.engine_for) as chosen:
+        function()
+    return choice.engine_for(*chosen.call_args.args).name
 
 
 def sent_bytes(function: Callable[[], Any], device: torch.device) -> int:

@@ -37,12 +37,13 @@ class ModelChoice:
         from moe_plugin.training.config.recipes import recipes
 
         path = Path(self.name).expanduser()
+        suffix = path.suffix.lower()
         if os.path.isfile(path):  # A training config may be written in JSON too.
-            return path.suffix == ".json" and b'"model_type"' in path.read_bytes()
+            return suffix == ".json" and b'"model_type"' in path.read_bytes()
         if os.path.isdir(path):
             return os.path.exists(path / "config.json") or self.name.lower() not in recipes()
         is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name)
-        return bool(is_on_hub) and path.suffix not in (".yaml", ".yml", ".json")
+        return bool(is_on_hub) and suffix not in (".yaml", ".yml", ".json")
 
     def training_config(self) -> "Config":
         """With the architecture that `training.init_from` supplies."""

@@ -4,6 +4,8 @@ A faulty kernel ruins its process's CUDA context, or never returns. The worker s
 is, so that the measurement can start again without the one who brought it down.
 """
 
+import atexit
+import contextlib
 import gc
 import math
 import multiprocessing
@@ -27,6 +29,10 @@ T = TypeVar("T")
 # Set in a worker only.
 _pipe: Connection | None = None
 _culprits: dict[str, str] = {}
+
+# Holds the process group, for as long as the process lives.
+job = contextlib.ExitStack()
+atexit.register(job.close)
 
 _REFUSALS = (SettingError, UnavailableError, ArithmeticError)
 
@@ -133,7 +139,11 @@ class Rank(Worker):
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         gc.collect()  # the last shape may still hold the device's memory
-        return function(*arguments)
+        try:
+            return function(*arguments)
+        except BaseException:
+            job.pop_all()  # Leaving the group would wait for ranks that wait in a collective.
+            raise
 
 
 def _prepare_process() -> None:

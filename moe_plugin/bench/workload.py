@@ -44,6 +44,7 @@ class Workload:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.fp8, self.layout = fp8, layout
         self.problem = shape.problem(dtype, device)
+        forbid_tf32(dtype)
         torch.manual_seed(seed)
         self.layer = build_layer(shape, "torch", dtype, device)
         self.parameters: dict[str, Tensor] = dict(self.layer.named_parameters())
@@ -98,6 +99,12 @@ class Workload:
 
         leaf.requires_grad_().register_post_accumulate_grad_hook(drop)
         return leaf
+
+
+def forbid_tf32(dtype: torch.dtype) -> None:
+    """NVIDIA's images turn it on, and the tolerance for fp32 does not allow it."""
+    if dtype == torch.float32:
+        torch.set_float32_matmul_precision("highest")
 
 
 def keep_main_grad(leaf: Tensor, main_grad: Tensor) -> Tensor:

@@ -36,14 +36,14 @@ def _bench(
     return Part(f"bench-{name}", seconds, *commands, needs, gpu_needs, environment)
 
 
-def _compare(
-    name: str, options: str, needs: Sequence[Need] = (), gpu_needs: Sequence[Need] = ()
-) -> Part:
-    command = f"compare qwen3-30b-a3b {options}"
+def _compare(name: str, options: str, gpu_needs: Sequence[Need] = ()) -> Part:
+    options += " --output {json}"
+    # At the recipe's own EP, a token would have one expert here, and nothing to be summed.
+    command = f"compare qwen3-30b-a3b --ep 4 {options}"
     small = "tiny model.add_bias_linear=false --tokens 64 --repeats 1"
     rehearsal = f"compare {small} {options} --backend torch"
     commands = _command(command), _command(rehearsal)
-    return Part(f"compare-{name}", 110, *commands, needs, gpu_needs, summary_lines=50)
+    return Part(f"compare-{name}", 110, *commands, gpu_needs=gpu_needs, summary_lines=50)
 
 
 _LAYER = "--mode layer --backend auto"
@@ -105,7 +105,7 @@ BENCHMARKS = [
     _bench("torch", 30, "fine-grained gpt-oss", "--backend torch --peer loop grouped_mm"),
 ]
 FINE_TUNING = [
-    _compare("lora", "--lora 16", needs=[package("peft")]),
+    _compare("lora", "--lora 16"),
     _bench(
         "lora",
         90,

@@ -16,6 +16,9 @@ Need = Callable[[], str | None]  # It returns what is lacking, if anything is.
 
 _ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 _TEST_COUNT = re.compile(r"\d+ (?:passed|failed|skipped|errors?)")
+_AFTER_A_TIMEOUT = (
+    "A part that timed out may only have been compiling. Run it again with --time-limit 600."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Check:
         (self.out / "summary.txt").write_text("")
         self._report(f"GPU: {self.device}")
         verdicts = {self._try(part) for part in parts}
+        if "TIMED OUT" in verdicts:
+            self._report(_AFTER_A_TIMEOUT)
         return not verdicts & {"FAILED", "TIMED OUT"}
 
     def _try(self, part: Part) -> str:
@@ -69,7 +74,7 @@ class Check:
         else:  # pytest exits with 0 even if it skipped every test.
             verdict = "ALL SKIPPED" if re.match(r"=+ \d+ skipped", last_line) else "passed"
 
-        if not result.exists():  # A benchmark writes its own.
+        if not result.exists():  # A benchmark or a comparison writes its own.
             tests = ", ".join(_TEST_COUNT.findall(last_line))
             facts = {"part": part.name, "device": self.device, "verdict": verdict, "tests": tests}
             result.write_text(json.dumps(facts | {"seconds": seconds}) + "\n")

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 from unittest import mock
 
@@ -63,7 +64,8 @@ def hub(folder, tmp_path):
 
 
 def test_a_folder_its_config_and_its_name_on_the_hub_are_one_model(folder, hub):
-    for name in (folder, folder / "config.json", "some/model"):
+    renamed = shutil.copy(folder / "config.json", folder / "MODEL.JSON")
+    for name in (folder, folder / "config.json", renamed, "some/model"):
         model = read_model(ModelChoice(str(name)))
         assert (model.layer, model.top_k, model.layers) == (QWEN, 2, 2)
         assert (model.dtype, type(model.experts).__name__) == (torch.bfloat16, "Qwen3MoeExperts")

@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import time
+from unittest import mock
 
 import pytest
 
-from moe_plugin.bench.worker import Worker, WorkerError, attempt
+from moe_plugin.bench.worker import Rank, Worker, WorkerError, attempt, job
 from moe_plugin.cli import main
 
 
@@ -34,6 +35,15 @@ def test_a_turn_that_brings_the_worker_down_is_left_out(fault, patience, reason,
 
 def fail_outside_any_turn(name):
     raise KeyError(name)
+
+
+@pytest.mark.parametrize(("function", "leaves"), [(str, True), (fail_outside_any_turn, False)])
+def test_a_rank_that_fails_does_not_wait_for_the_others_as_it_exits(function, leaves):
+    job.callback(leave_the_group := mock.Mock())
+    with mock.patch("moe_plugin.bench.worker._prepare_process"), contextlib.suppress(KeyError):
+        Rank().call(function, "alone")
+    job.close()
+    assert leave_the_group.called == leaves
 
 
 @pytest.mark.slow

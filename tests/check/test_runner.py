@@ -45,6 +45,7 @@ def test_a_crash_or_a_hang_hides_no_other_part(tmp_path):
     hang = Part("hang", 1, ["sleep", "300"], [])
     assert not Check(tmp_path, "H100").run([shell("crash", "kill -9 $$"), hang, shell("last", ":")])
     assert verdicts(tmp_path) == {"crash": "FAILED", "hang": "TIMED OUT", "last": "passed"}
+    assert (tmp_path / "summary.txt").read_text().endswith("again with --time-limit 600.\n")
 
 
 def test_a_part_that_cannot_run_says_why_and_leaves_no_earlier_result(tmp_path):

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -157,6 +158,7 @@ def test_a_right_kernel_passes_and_one_that_is_wrong_by_a_hundredth_fails(gpt_os
     saved = {name: 2 * (theirs[name] - ours[name]) for name in ("step_ms", "kept_bytes")}
     wanted = {"framework": "Megatron", "against": "SequentialMLP", **saved}
     assert (document["passed"], document["estimated_savings"][0]) == (True, wanted)
+    assert "multiplies 16-bit values in fp32" in " ".join(screen.split())
     assert "Estimate for a step of the whole model, from its 2 MoE layers" in screen
 
 
@@ -203,6 +205,27 @@ def test_several_ranks_share_the_experts_through_the_dispatcher(tmp_path):
     assert built == [("OncePerRankDispatcher", 4), ("MoEAlltoAllTokenDispatcher", 4)]
     assert second[0] == ((0, ""), (0, ""))
     assert [*rows_of(path)] == [("Megatron", "moe_plugin"), ("Megatron", "SequentialMLP")]
+
+
+def with_tf32_on_and_another_backend_expected(model):
+    torch.set_float32_matmul_precision("high")
+    precisions = set()
+
+    def note_precision(dx):
+        precisions.add(torch.get_float32_matmul_precision())
+        return dx
+
+    with (
+        result_changed("fc1_dgrad", note_precision),
+        mock.patch.object(measure, "engine_for", return_value=SimpleNamespace(name="te")),
+    ):
+        return *compare(model, "--dtype", "float32", "--tokens", 64), precisions
+
+
+@pytest.mark.slow
+def test_fp32_is_not_rounded_to_tf32_and_the_backend_shown_is_the_one_that_ran(gpt_oss):
+    [(status, text, precisions)] = on_ranks(1, with_tf32_on_and_another_backend_expected, gpt_oss)
+    assert (status, precisions, text.count("moe_plugin (torch)")) == (0, {"highest"}, 4), text
 
 
 def many(*commands):

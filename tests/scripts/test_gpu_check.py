@@ -1,5 +1,6 @@
 """The parts of scripts/gpu_check.sh, which include those of `moe-plugin check`."""
 
+import argparse
 import json
 import os
 import re
@@ -10,7 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from moe_plugin.bench.shapes import shape_named
 from moe_plugin.check import parts
+from moe_plugin.cli import bench, compare
 from scripts import gpu_check
 from tests.check.test_runner import verdicts
 from tests.support.programs import executable
@@ -80,6 +83,17 @@ def test_each_group_fits_its_budget_and_rivals_have_parts_of_their_own():
         assert bool(re.search("liger|sonicmoe|deepgemm", options)) == (part in parts.RIVALS)
         for file in re.findall(r"\btests/\S+", options):
             assert (ROOT / file).exists(), f"{name}: {file}"
+
+
+def test_our_commands_parse_and_write_their_figures():
+    for name, part in PARTS.items():
+        if name.startswith(("bench", "compare")):
+            kind, *arguments = part.command[part.command.index("moe_plugin") + 1 :]
+            parser = argparse.ArgumentParser()
+            {"bench": bench, "compare": compare}[kind].add_arguments(parser)
+            options = parser.parse_args(arguments)
+            assert str(options.output) == "{json}", name
+            assert all(map(shape_named, getattr(options, "shape", ())))
 
 
 def test_the_manual_lists_every_part():

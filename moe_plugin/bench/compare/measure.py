@@ -124,6 +124,8 @@ def _measure(model: Model, request: Request) -> tuple[list[Row], list[str]]:
 
     def check(row: Row, build: Callable[[], Layer]) -> None:
         layer = build()
+        if row.is_ours:
+            row.backend = footprint.backend(lambda: layer.step(unmarked))
         _record_errors(row, reference, layer.results())
         if world_size() == 1 or case.device.type == "cuda":  # gloo's threads free memory unseen
             row.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), case.device).peak

@@ -11,6 +11,10 @@ from moe_plugin.bench.compare.verdict import TENSORS, Row
 from moe_plugin.bench.report import aligned, figure, mebibytes
 
 _WIDTH = 100
+_ON_A_CPU = (
+    "This ran on a CPU, so it says nothing about the accuracy or the speed of the GPU kernels. "
+    "On a CPU, the plugin multiplies 16-bit values in fp32, which can be several times slower."
+)
 
 
 class Saving(NamedTuple):
@@ -34,7 +38,7 @@ def as_text(comparison: Comparison) -> str:
     rows = comparison.rows
     notes = [f"{row} failed: {row.failure}" for row in rows if row.failure and not row.is_ours]
     if comparison.machine["device"] == "CPU":
-        notes.append("This ran on a CPU, so it says nothing about the kernels of a GPU.")
+        notes.append(_ON_A_CPU)
     blocks = (
         _wrapped(_heading(comparison)),
         _errors([row for row in rows if row.errors]),

@@ -1,7 +1,5 @@
 """Megatron's `MoELayer` around its own experts or ours, over a workload's weights."""
 
-import atexit
-import contextlib
 import functools
 import importlib.util
 import re
@@ -15,7 +13,7 @@ from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.contestants.peers import Experts, allow_many_compilations
 from moe_plugin.bench.results import FP8_SUFFIX, backend_of, uses_grad
-from moe_plugin.bench.worker import world_size
+from moe_plugin.bench.worker import job, world_size
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
 
@@ -92,9 +90,7 @@ def start_megatron() -> None:
     from moe_plugin.training import ranks
 
     if not distributed.is_initialized():
-        stack = contextlib.ExitStack()
-        stack.enter_context(ranks.world())
-        atexit.register(stack.close)
+        job.enter_context(ranks.world())
     parallel_state.initialize_model_parallel(expert_model_parallel_size=world_size())
     ranks.seed_step(0, 0)
     apply_patches(Scope.CRASHES)

@@ -20,7 +20,7 @@ from moe_plugin.bench.results import Result, Task, current_device
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
-from moe_plugin.bench.workload import TOLERANCES, checked_error, poisoned_memory
+from moe_plugin.bench.workload import TOLERANCES, checked_error, forbid_tf32, poisoned_memory
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.transformers import register_for_job
@@ -33,6 +33,7 @@ _USUAL_TOP_K = 8
 def race(task: Task) -> list[Result]:
     if optional.missing("transformers") or not importlib.util.find_spec("peft"):
         raise SettingError("--mode lora needs peft and transformers 5; install them.")
+    forbid_tf32(task.dtype)
     device, rank = current_device(), task.lora_rank
     problem = task.shape.problem(task.dtype, device)._replace(ranks=(rank, rank))
     [requested] = task.backends or ["auto"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ def race(task: Task) -> list[Result]:
     for name in (f"{kind}_parallel_size" for kind in _PARALLEL):
         if (size := config.model.get(name)) not in (None, 1):
             raise SettingError(f"--mode step runs on one rank, but model.{name}={size}; make it 1.")
+    if task.dtype == torch.float32:  # TE would round to TF32, which the tolerance does not allow.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     stock.start_megatron()
     backends = task.backends or contestants.runnable_backends(
         task.shape.problem(task.dtype, device), task.shape.bias
