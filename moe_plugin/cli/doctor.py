@@ -72,7 +72,7 @@ def _verdict(name: str, problem: Problem, needs: Needs) -> dict[str, Any]:
         available = True
         load_backend(name, problem, needs, named=False)
     except UnavailableError as reason:
-        why = f"`auto` passes it by: {reason}" if available else str(reason)
+        why = f"`auto` skips it: {reason}" if available else str(reason)
         return {"available": available, "auto": False, "reason": why}
     except Exception as error:  # a report is wanted most when something is broken
         return {"available": False, "auto": False, "reason": quoted(error)}

@@ -44,7 +44,7 @@ def test_text_tells_a_backend_that_crashes_from_one_that_auto_passes_by(doctor, 
     monkeypatch.setitem(_LOADERS, "triton", only_if_named)
     text = " ".join(doctor().out.split())
     assert "cuda no ZeroDivisionError: division by zero" in text
-    assert "triton yes `auto` passes it by: is slow here" in text
+    assert "triton yes `auto` skips it: is slow here" in text
     assert "self-check off (MOE_PLUGIN_SELF_CHECK=0)" in text
 
 
