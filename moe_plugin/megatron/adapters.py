@@ -19,9 +19,8 @@ from moe_plugin.megatron.sharding import Offsets
 _PACKAGE = "megatron.bridge.peft"
 # Exactly these classes, because a subclass may compute something else.
 _WRAPPERS = {f"{_PACKAGE}.lora_layers.{name}" for name in ("LoRALinear", "TEFusedLoRAMergeLinear")}
-_SHARED = f"{_PACKAGE}.utils.ParallelLinearAdapter"
 _ADAPTERS = {
-    _SHARED,
+    f"{_PACKAGE}.utils.ParallelLinearAdapter",
     f"{_PACKAGE}.utils.GroupedExpertLinearAdapter",
     f"{_PACKAGE}.utils.SharedOuterGroupedExpertAdapter",
 }
@@ -47,11 +46,11 @@ def check_wrapper(wrapper: Any) -> None:
         raise refusal(f"the activation {adapter.activation}", "Use activation='identity'")
     if (size := linear.tp_group.size()) > 1:
         raise refusal(f"expert_tensor_parallel_size={size}", "Set that to 1")
-    if _class_of(adapter) == _SHARED and not linear.replaces_grouped:
+    # Its optimizer state would load scrambled, and an adapter checkpoint lacks the experts' mark.
+    if not linear.replaces_grouped:
         raise refusal(
-            "share_expert_adapters=True in place of SequentialMLP, whose experts would each get "
-            "their own",
-            "Set share_expert_adapters=False or moe_grouped_gemm=True",
+            "moe_grouped_gemm=False, because SequentialMLP's adapters are other parameters",
+            "Start a new run with moe_grouped_gemm=True",
         )
 
 

@@ -215,7 +215,7 @@ class FusedExperts(GroupedMLP):
     ) -> dict[str, Any]:
         metadata = metadata or {}
         singleton = metadata.get("singleton_local_shards", False)
-        self._flat_optimizer.note_format(metadata)
+        self._flat_optimizer.note_format(metadata, self._held_weights().flat())
 
         state: dict[str, Any] = {}
         for linear in _LINEARS:

@@ -25,6 +25,7 @@ class FlatOptimizerGuard:
         """`same_buffers` says that the replaced experts' parameters lie as `per_expert`'s do."""
         self._stacked, self._same_buffers = stacked, same_buffers
         self._format: str | None = None
+        self._is_trained = True
         flags = job_flags()
         if (
             flags
@@ -36,15 +37,17 @@ class FlatOptimizerGuard:
     @property
     def reorders(self) -> bool:
         """Whether the job's buffers would be laid out differently without the plugin."""
-        return self._stacked or not self._same_buffers
+        return self._is_trained and (self._stacked or not self._same_buffers)
 
     def mark(self) -> torch.Tensor | None:
         """What to save as `_extra_state`."""
         return None if self._stacked else torch.empty(_MARK_SHAPE, dtype=torch.uint8, device="cpu")
 
-    def note_format(self, metadata: dict[str, Any]) -> None:
+    def note_format(self, metadata: dict[str, Any], parameters: Iterable[torch.Tensor]) -> None:
         """Call for each sharded state dict: Megatron asks for one before every save and load."""
-        optimizer_format = metadata.get("distrib_optim_sharding_type")
+        # Experts that were frozen before DDP wrapped them, as under LoRA, are in no buffer.
+        self._is_trained = any(p.requires_grad or hasattr(p, "main_grad") for p in parameters)
+        optimizer_format = metadata.get("distrib_optim_sharding_type") if self._is_trained else None
         self._format = optimizer_format if optimizer_format in _FLAT_FORMATS else None
         if self._format and job_flags() is None:  # otherwise, start-up has checked the saves
             self._check_saving(self._format)

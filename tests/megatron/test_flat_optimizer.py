@@ -127,6 +127,18 @@ def describe_state(experts):
         return f"warning: {caught[0].message}"
 
 
+def save_frozen_experts():
+    with moe_layer(**STACKED) as layer:
+        layer.experts.requires_grad_(False)
+        layer.sharded_state_dict(metadata={"distrib_optim_sharding_type": "dp_reshardable"})
+        return layer.experts._flat_optimizer.reorders
+
+
+def test_frozen_experts_have_no_state_to_scramble():
+    """A LoRA job would otherwise be stopped by its first checkpoint."""
+    assert on_ranks(1, save_frozen_experts) == [False]
+
+
 @pytest.mark.parametrize(("experts", "kind"), [(STACKED, "error"), (PER_EXPERT, "warning")])
 def test_saving_what_the_replaced_experts_would_scramble(experts, kind):
     [message] = on_ranks(1, describe_state, experts)

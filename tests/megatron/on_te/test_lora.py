@@ -105,6 +105,10 @@ def train_both(cases, settings):
 EVERY_FORM = [*zip(FORMS, [{"delay_wgrad": True}, {"verify": 1}, {}], (0, 0, 1), strict=True)]
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform"}
 RECOMPUTED |= {"recompute_num_layers": 1, "num_layers": 2}
+SEQUENCE_PARALLEL = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+SEQUENCE_PARALLEL |= {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
+PROBS_ON_INPUT = {"moe_router_topk": 1, "moe_router_pre_softmax": True}
+PROBS_ON_INPUT |= {"moe_apply_probs_on_input": True, "expert_model_parallel_size": 2}
 
 
 @pytest.mark.parametrize(
@@ -114,6 +118,8 @@ RECOMPUTED |= {"recompute_num_layers": 1, "num_layers": 2}
         (1, EVERY_FORM, {}),
         exhaustive(2, EVERY_FORM, RECOMPUTED),
         exhaustive(1, [(FORMS[2], {"backend": "triton"}, False)], {}),
+        exhaustive(2, EVERY_FORM, SEQUENCE_PARALLEL),
+        exhaustive(2, EVERY_FORM, PROBS_ON_INPUT),
         exhaustive(
             2,
             [({"kind": CanonicalLoRA}, {"fused_routing": False, "verify": 1}, True)],
@@ -123,6 +129,27 @@ RECOMPUTED |= {"recompute_num_layers": 1, "num_layers": 2}
 )
 def test_training_matches_megatrons_own_experts(ranks, cases, settings):
     on_ranks(ranks, train_both, cases, settings)
+
+
+def train_with_a_rank_that_gets_no_token():
+    """Bridge's hook sums the shared factors over EP, so both ranks must reach it."""
+    settings = {"bf16": True, "params_dtype": torch.bfloat16, "expert_model_parallel_size": 2}
+    with gpt({"backend": "triton", "verify": 2}, on_te=True, **GROUPED | settings) as model:
+        LoRA()([model])
+        model.module.decoder.layers[0].mlp.router.bias.data[:2] += 100
+        [experts], rows = experts_of(model), []
+        experts.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+        Job(with_ddp(model, model.config)).curve(range(2))
+        assert experts.backend_name == "triton"
+        assert any(rows) == (torch.distributed.get_rank() == 0)
+        return [each.tolist() for each in adapters_of(experts).values()]
+
+
+@pytest.mark.exhaustive
+def test_the_default_lora_stays_in_step_on_a_rank_that_gets_no_token():
+    busy, idle = on_ranks(2, train_with_a_rank_that_gets_no_token)
+    assert busy == idle
+    assert [torch.tensor(factor).any() for factor in idle] == [True] * 4
 
 
 def read_factors_late():
@@ -219,8 +246,9 @@ def be_refused():
     refused("backend='te' cannot .* LoRA", lora(), {"backend": "te"})
     graphs = {"cuda_graph_impl": "transformer_engine", "use_te_rng_tracker": True}
     refused("with the experts in a CUDA graph", lora(), {"backend": "triton"}, **graphs)
-    for targets in (["linear_fc1"], []):  # With none, Bridge picks the linears by their class.
-        refused("in place of SequentialMLP", lora(target_modules=targets), moe_grouped_gemm=False)
+    # With no targets, Bridge picks the linears by their class.
+    for options in (FORMS[1], {"target_modules": []}):
+        refused("with moe_grouped_gemm=False", lora(**options), moe_grouped_gemm=False)
 
     with adapted(lora(DoRA, dropout=0.1, target_modules=["linear_qkv", "linear_proj"])) as model:
         assert {name.split(".")[3] for name in adapters_of(model)} == {"self_attention"}
