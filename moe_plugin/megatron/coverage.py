@@ -9,6 +9,7 @@ from torch import distributed, nn
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron.experts import FusedExperts
+from moe_plugin.megatron.notices import NOTICE
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ def report_once(experts: FusedExperts) -> None:
     if not experts.is_first_of_stage:
         return
     gc.collect()  # Some models build their decoder twice, and drop the first.
-    # A warning, because most jobs hide any lower level.
-    logger.warning(
+    logger.log(
+        NOTICE,
         "moe_plugin runs %d of the %d MoE layers on rank %d, on the %s backend.",
         sum(map(has_fused_experts, LAYERS)),
         len(LAYERS),

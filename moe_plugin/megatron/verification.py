@@ -10,7 +10,7 @@ import copy
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ from moe_plugin.functional.reference import (
     reference_step,
 )
 from moe_plugin.layer.main_grad import MAIN_GRAD
+from moe_plugin.megatron.notices import NOTICE
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +66,13 @@ class _Limits(NamedTuple):
 class Verifier:
     """One MoE layer's, on one rank."""
 
+    _highest_logged: ClassVar[float] = 0.0  # of all the layers in this process
+
     def __init__(self, micro_batches: int, reports: bool) -> None:
         self.layer_name = "an MoE layer"
         self._micro_batches, self._remaining, self._reports = micro_batches, micro_batches, reports
         self._worst = 0.0, _DESCRIPTIONS["y"]
-        self._overflows = 0
+        self._overflows = self._overflows_logged = 0
 
     @property
     def is_due(self) -> bool:
@@ -94,8 +97,7 @@ class Verifier:
             limits = _Limits.of(problem.dtype, problem.fp8, is_clamped)
             self._judge(_DESCRIPTIONS[name], difference, limits, remedy)
         self._remaining -= 1
-        if self._reports and not self._remaining:
-            logger.warning("%s", self._summary())  # Most jobs hide any lower level.
+        self._report()
 
     def check_dispatcher(
         self, dispatcher: Any, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
@@ -146,12 +148,27 @@ class Verifier:
                 )
         self._worst = max(self._worst, (difference.overall, what))
 
-    def _summary(self) -> str:
+    def _report(self) -> None:
+        """Any rank logs its worst error so far, because the job may end after any micro-batch.
+
+        A reduction could hang, as data-parallel ranks need not run equally many micro-batches.
+        """
         error, what = self._worst
+        error = float(f"{error:.2g}")  # Differences that the line would not show are no news.
+        is_news = error > Verifier._highest_logged or self._overflows > self._overflows_logged
+        if not (is_news or (self._reports and not self._remaining)):
+            return
+        Verifier._highest_logged = max(error, Verifier._highest_logged)
+        self._overflows_logged = self._overflows
         verdict = "matches the reference"
         if self._overflows:
             verdict = f"has {self._overflows} results that overflow and so could not be checked"
-        return f"{self._subject()} {verdict}. The worst relative error is {error:.2g}, in {what}."
+        checked = self._micro_batches - self._remaining
+        logger.log(
+            NOTICE,
+            "%s %s after micro-batch %d. The worst relative error is %.2g, in %s.",
+            *(self._subject(), verdict, checked, error, what),
+        )
 
     def _subject(self) -> str:
         return f"verify={self._micro_batches}: {self.layer_name} on rank {distributed.get_rank()}"

@@ -1,6 +1,7 @@
 """The option `verify`, in someone else's job."""
 
 import contextlib
+import logging
 import re
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.backends.torch.mover import TorchMover
+from moe_plugin.bench.footprint import allocated
 from moe_plugin.errors import RunError, SettingError
 from moe_plugin.layer.options import Options
 from moe_plugin.megatron.versions import megatron_at_least
@@ -27,6 +29,16 @@ EP = {"expert_model_parallel_size": 2}
 ETP = {"expert_tensor_parallel_size": 2, "add_bias_linear": False}
 
 
+@contextlib.contextmanager
+def logged():
+    """The plugin's lines, through the filter that Megatron-Bridge puts on every logger."""
+    handler, lines = logging.Handler(), []
+    handler.addFilter(lambda record: record.levelno != logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    with mock.patch.object(logging.getLogger("moe_plugin"), "handlers", [handler]):
+        yield lines
+
+
 def train(verify, plugin, settings, wrap):
     """Two steps of two micro-batches, with dropout."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -36,12 +48,12 @@ def train(verify, plugin, settings, wrap):
     with (
         gpt(plugin | {"verify": verify}, hidden_dropout=0.1, **settings) as model,
         mock.patch.object(verification, "differences", wraps=verification.differences) as checks,
-        mock.patch.object(verification.logger, "warning") as log,
+        logged() as lines,
     ):
         steps = (job := Job(wrap(model))).curve(range(2))
         generators = [torch.get_rng_state(), *get_cuda_rng_tracker().get_states().values()]
         state = steps, [group["params"] for group in job.optimizer.param_groups], generators
-        return state, checks.call_count, [call.args[1] for call in log.call_args_list]
+        return state, checks.call_count, [line for line in lines if "verify" in line]
 
 
 def under_ddp(model):
@@ -86,19 +98,25 @@ def train_with_and_without(plugin, settings, wrap=under_ddp):
 )
 def test_it_checks_n_micro_batches_and_changes_no_bit(ranks, plugin, settings, checks, most):
     """With its own dispatcher, a layer has two checks in each micro-batch."""
-    (count, lines), *others = on_ranks(ranks, train_with_and_without, plugin, settings)
-    assert (count, others) == (checks, [[checks, []]] * (ranks - 1))
-    pattern = r"verify=3: decoder.layers.(\d) on rank 0 matches the reference.* error is (\S+), in"
-    layers, errors = zip(*(re.match(pattern, line).groups() for line in lines), strict=True)
-    assert layers == ("0", "1")
-    assert all(0 < float(error) < most for error in errors)
+    said = on_ranks(ranks, train_with_and_without, plugin, settings)
+    for rank, (count, lines) in enumerate(said):
+        pattern = rf"verify=3: decoder.layers.(\d) on rank {rank} matches .*batch (\d).* is (\S+),"
+        found = [[*map(float, re.match(pattern, line).groups())] for line in lines]
+        errors = [error for *_, error in found]
+        assert count == checks
+        assert all(0 < error < most for error in errors)
+        assert found[0][:2] == [0, 1]  # A job may end before its third micro-batch.
+        if rank:
+            assert errors == sorted(set(errors))
+        else:
+            assert [layer for layer, micro_batch, _ in found if micro_batch == 3] == [0, 1]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("wrap", [with_megatron_fsdp, pytest.param(with_fsdp2, marks=needs_fsdp2)])
 def test_it_changes_no_bit_under_fsdp(wrap):
     (count, lines), _ = on_ranks(2, train_with_and_without, {}, {}, wrap)
-    assert (count, len(lines)) == (6, 2)
+    assert (count, sum("after micro-batch 3" in line for line in lines)) == (6, 2)
 
 
 def double_the_output(_):
@@ -155,14 +173,16 @@ def seed_bugs():
 
     kernels, one_slot = TorchKernels, {"moe_router_topk": 1, "moe_router_pre_softmax": True}
     clamp, fp8 = {"activation_func_clamp_value": 1.0}, {"fp8": "blockwise"}
-    assert complaint(**BF16, **clamp) is None
+    with logged() as lines:
+        assert complaint(**BF16, **clamp) is None
+    assert [line.split()[0] for line in lines] == ["moe_plugin", "verify=1:"]
     assert complaint(plugin=fp8, **BF16, **clamp) is None
     pass_with_a_huge_token()
     assert complaint(mode=torch.inference_mode) is None
-    with mock.patch("moe_plugin.megatron.verification.logger") as logger:
+    with logged() as lines:
         tokens = torch.full((4, 1, 16), 1e4)
         assert complaint(tokens=tokens, fp16=True, params_dtype=torch.float16) is None
-    assert "overflow and so could not be checked" in logger.warning.call_args.args[1]
+    assert "overflow and so could not be checked" in lines[-1]
     with pytest.raises(
         SettingError, match="verify=1 cannot check experts that are in a CUDA graph"
     ):
@@ -207,6 +227,24 @@ def seed_a_bug_in_the_dispatcher():
 def test_a_wrong_dispatcher_stops_the_job_too():
     for found in on_ranks(2, seed_a_bug_in_the_dispatcher):
         assert re.search("the output across the dispatcher .* set fused_routing=false", found)
+
+
+def memory_of_a_forward(verify, fused_routing):
+    sizes = {"hidden_size": 256, "moe_ffn_hidden_size": 96, "num_moe_experts": 32}
+    settings = sizes | BF16 | {"moe_router_topk": 4, "add_bias_linear": False}
+    with moe_layer({"verify": verify, "fused_routing": fused_routing}, **settings) as layer:
+        ddp = with_ddp(layer.bfloat16(), layer.config, grad_reduce_in_fp32=True)
+        x = torch.randn(1024, 1, 256, dtype=torch.bfloat16, requires_grad=True)
+        return allocated(lambda: ddp(x), x.device)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("fused_routing", "rows"), [(True, 1024), (False, 4096)])
+def test_a_check_takes_the_documented_memory_and_keeps_none(fused_routing, rows):
+    [plain], [checked] = (on_ranks(1, memory_of_a_forward, n, fused_routing) for n in (0, 1))
+    gradients = 4 * 32 * 3 * 256 * 96
+    assert 20 < (checked.peak - plain.peak - gradients) / (rows * 256) < 24
+    assert checked.held == plain.held
 
 
 def test_the_option_is_a_count(monkeypatch):
