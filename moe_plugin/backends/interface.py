@@ -206,6 +206,7 @@ class Kernels(Mover, Protocol[G, R, W]):
 
     problem: Problem
     counts_on_device: bool
+    transposes_wgrad: bool  # whether `wgrad` can write a stack of transposed matrices directly
 
     @property
     def tiles(self) -> object:

@@ -169,10 +169,15 @@ class _Wgrad(NamedTuple):
     ) -> None:
         """Parameters in another order than the kernels' get their gradients through buffers."""
         storage = self.kernels.problem.storage
+        needs_buffers = interleave is not None
         if storage and storage.transposed and into.weight:
             assert isinstance(into.weight.tensors, Tensor), "a stored weight is stacked"
             into = into._replace(weight=into.weight._replace(tensors=into.weight.tensors.mT))
-        elif interleave is None:
+            needs_buffers = not self.kernels.transposes_wgrad
+            if interleave and not needs_buffers:  # dh's columns are the rows of the gradients.
+                dh = interleaved(cast(Tensor, operands.grad_output), interleave, axis=1)
+                operands = operands._replace(grad_output=dh)
+        if not needs_buffers:
             self.kernels.wgrad(self.groups, *operands, bias_scale, *into)
             return
         buffers = [None if each is None else _buffer_for(each) for each in into]

@@ -38,6 +38,7 @@ class PlannedGroups:
 
 class CudaKernels(Unquantised, Sorter):
     counts_on_device = True
+    transposes_wgrad = False
     rank_multiple = ALIGNMENT // 2  # so that rows of 16-bit elements stay aligned
     buffer_bytes = BUFFER_BYTES
     decode: Decoder  # Triton's, which the loader provides if the problem has a storage

@@ -34,6 +34,7 @@ from moe_plugin.backends.torch.mover import TorchMover
 
 class TorchFp8Kernels(TorchMover):
     counts_on_device = False
+    transposes_wgrad = False
     tiles = None
 
     def __init__(self, problem: Problem) -> None:

@@ -47,6 +47,7 @@ class HostGroups:
 
 class TorchKernels(Unquantised, TorchMover):
     counts_on_device = False
+    transposes_wgrad = True
     tiles = None
     rank_multiple = 1
 
@@ -149,14 +150,17 @@ class TorchKernels(Unquantised, TorchMover):
     ) -> None:
         grads = groups.split(grad_output)
         if weight is not None:
-            if isinstance(weight.tensors, Tensor) and not weight.accumulate:
-                on_huge_pages(weight.tensors)
-            suits_onednn = inputs.dtype == torch.float32 and onednn.suits(weight.tensors)
-            for out, grad, rows in zip(weight.tensors, grads, groups.split(inputs), strict=True):
-                if suits_onednn and rows.shape[0] >= onednn.LEAST_ROWS:
-                    onednn.sum_over_rows(grad, rows, out, weight.accumulate)
+            outs, lefts, rights = weight.tensors, grads, groups.split(inputs)
+            if isinstance(outs, Tensor) and outs.stride(2) > 1 and outs.mT.is_contiguous():
+                outs, lefts, rights = outs.mT, rights, lefts
+            if isinstance(outs, Tensor) and not weight.accumulate:
+                on_huge_pages(outs)
+            suits_onednn = inputs.dtype == torch.float32 and onednn.suits(outs)
+            for out, left, right in zip(outs, lefts, rights, strict=True):
+                if suits_onednn and left.shape[0] >= onednn.LEAST_ROWS:
+                    onednn.sum_over_rows(left, right, out, weight.accumulate)
                 else:
-                    self._matmul(grad.T, rows, out, weight.accumulate)
+                    self._matmul(left.T, right, out, weight.accumulate)
         if bias is not None:
             scale = grad_output.new_ones(groups.num_rows) if bias_scale is None else bias_scale
             scales = groups.split(self._column(scale))

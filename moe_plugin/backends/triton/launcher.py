@@ -41,6 +41,7 @@ def located(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
 class Launcher(Sorter, Generic[B]):
     bind: Callable[[Problem, Tiles], B]
     counts_on_device = True
+    transposes_wgrad = False
 
     def __init__(self, problem: Problem, tiles: Tiles, num_sms: int, dispatch: Dispatch) -> None:
         self.problem = problem
