@@ -13,10 +13,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import moe_plugin.transformers
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.bench import footprint
 from moe_plugin.errors import SettingError
 from tests.support import exhaustive
+from tests.support.families import tiny_config
 from tests.support.packed_models import BLOCK, load, write_checkpoint
 from tests.support.ranks import on_ranks
 from tests.test_peft import path_taken
@@ -106,6 +108,7 @@ def test_saving_writes_the_checkpoint_unchanged(checkpoint, family, tmp_path):
 
 def test_a_dense_weight_that_was_trained_is_saved_as_it_is(checkpoint, tmp_path):
     model, name = load(checkpoint("qwen3_moe")), "model.layers.0.self_attn.q_proj"
+    original = copy.deepcopy(model.state_dict())
     model.get_submodule(name).weight.data[3, 5] += 2**-7
     model.save_pretrained(tmp_path)
     before, after = stored_in(checkpoint("qwen3_moe")), stored_in(tmp_path)
@@ -114,6 +117,87 @@ def test_a_dense_weight_that_was_trained_is_saved_as_it_is(checkpoint, tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert {name, "lm_head"} <= {*config["modules_to_not_convert"]}
     assert_equal(load(tmp_path)(TEXT).logits, model(TEXT).logits)
+
+    # If it were still listed, transformers would load its codes without their scales.
+    model.load_state_dict(original)
+    model.save_pretrained(again := tmp_path / "again")
+    assert stored_in(again) == before
+    assert name not in (again / "config.json").read_text()
+
+
+def test_expanded_weights_are_not_loaded_as_codes(checkpoint):
+    model = load(checkpoint("qwen3_moe"))
+    state, before = copy.deepcopy(model).dequantize().state_dict(), as_bytes(model.state_dict())
+    with pytest.raises(SettingError, match=f"gate_up_proj, which is torch.bfloat16.*{REMEDY}"):
+        model.load_state_dict(state, strict=False)
+    assert as_bytes(model.state_dict()) == before
+    model.dequantize().float().load_state_dict(state)
+
+
+def test_experts_in_another_format_of_fp8_are_refused(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("qwen3_moe"), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(checkpoint("qwen3_moe") / "model.safetensors")
+    names = [name for name in tensors if name.endswith("down_proj.weight")]
+    tensors |= {name: tensors[name].to(torch.float8_e5m2) for name in names}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(SettingError, match=r"down_proj is torch\.float8_e5m2"):
+        load(tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_qwen3_vl_stores_its_experts_and_their_scales_transposed(tmp_path):
+    torch.manual_seed(0)
+    text = tiny_config("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=48).to_dict()
+    text["rope_parameters"]["mrope_section"] = [4, 2, 2]
+    del text["model_type"]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "patch_size": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    kind = transformers.Qwen3VLMoeForConditionalGeneration
+    tensors, wanted = dict(kind(config).state_dict()), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        codes = (100 * torch.randn(tensors[name].mT.shape)).clamp(-448, 448)
+        tensors[name] = codes = codes.to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales = torch.rand(codes[:, ::BLOCK, ::BLOCK].shape)
+        wanted[name] = (codes.float() * torch.kron(scales, torch.ones(BLOCK, BLOCK))).mT
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [BLOCK] * 2}
+    config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+
+    moe_plugin.transformers.register()
+    for folder in (tmp_path, tmp_path / "saved"):
+        model = kind.from_pretrained(folder, experts_implementation="moe_plugin")
+        model.save_pretrained(folder / "saved")
+        model.dequantize()
+        assert_equal({name: model.get_parameter(name) for name in wanted}, wanted)
+
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    with pytest.raises(SettingError, match="ignores the scales"):
+        kind.from_pretrained(tmp_path, experts_implementation="moe_plugin", **options)
+    _, found = kind.from_pretrained(tmp_path, output_loading_info=True, **options)
+    assert found["unexpected_keys"], "transformers now reads them, so the refusal can go"
+
+
+@pytest.mark.exhaustive
+def test_deepseek_v4_under_its_published_names_and_with_every_kind_of_layer(tmp_path):
+    attention = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+    layers = {"layer_types": attention, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
+    indexer = {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 2}
+    write_checkpoint(tmp_path, "deepseek_v4", num_hidden_layers=3, **layers, **indexer)
+    stored = load_file(tmp_path / "model.safetensors")
+    published = {name.removeprefix("model."): each for name, each in stored.items()}
+    published = {
+        name.replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_"): each.clone()
+        for name, each in published.items()
+    }
+    save_file(published, tmp_path / "model.safetensors", {"format": "pt"})
+    model, wanted = load(tmp_path), load(tmp_path, dequantise=True)(TEXT).logits
+    assert_equal(model(TEXT).logits, wanted)
+    model.save_pretrained(tmp_path / "saved")
+    assert_equal(load(tmp_path / "saved")(TEXT).logits, wanted)
+    saved = {name.removeprefix("model."): v for name, v in stored_in(tmp_path / "saved").items()}
+    packed = as_bytes({name: each for name, each in published.items() if each.itemsize == 1})
+    assert {name: saved[name] for name in packed} == packed
 
 
 def test_a_dense_weight_may_end_in_a_partial_block(checkpoint):

@@ -72,6 +72,22 @@ def test_no_copy_of_a_weight_is_kept_for_backward(family):
     held, peak = footprint.allocated(lambda: experts(*arguments), torch.device("cpu"))
     assert held < experts.down_proj[0].nbytes / 4
     assert peak < experts.gate_up_proj.nbytes * 0.6
+    # Nor does a gradient pass through a buffer in another order.
+    y = experts(*arguments)
+    gradients, peak = footprint.allocated(lambda: y.sum().backward(), torch.device("cpu"))
+    assert peak < gradients + experts.gate_up_proj.nbytes * 0.6
+
+
+def test_a_release_of_transformers_without_a_registry_of_fp8_experts(monkeypatch):
+    monkeypatch.delattr("transformers.integrations.finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS")
+    assert_same(pair())
+
+
+def test_another_models_attribute_is_not_taken_for_packed_experts():
+    model, _ = pair()
+    model.model.packing = True
+    model.set_experts_implementation("batched_mm")
+    assert model.config._experts_implementation == "batched_mm"
 
 
 @pytest.mark.gpu

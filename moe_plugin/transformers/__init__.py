@@ -41,11 +41,12 @@ def register() -> None:
             f"transformers {transformers.__version__} has no registry of experts; "
             "pip install 'transformers>=5'."
         )
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations import finegrained_fp8
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
-    ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8)
+    if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # transformers 5.3 lacks it.
+        finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _refuse_fp8)
     coverage.watch_models()
     watch_loading()
     guard_packed_weights()

@@ -24,10 +24,11 @@ def watch_loading() -> None:
 def _choose_quantiser(choose: Callable, _: None, args: tuple, kwargs: dict) -> Any:
     config, requested, device_map, *_others = args
     text = config.get_text_config(decoder=True)
+    if getattr(text, "_experts_implementation", None) != NAME:
+        return choose(*args, **kwargs)
     stored: Any = getattr(config, "quantization_config", None)
     stored = stored or getattr(text, "quantization_config", None)
-    method = dict(stored or {}).get("quant_method")
-    if text._experts_implementation == NAME and method in ("fp8", "mxfp4"):
+    if dict(stored or {}).get("quant_method") in ("fp8", "mxfp4"):
         from transformers.quantizers import AutoHfQuantizer
 
         from moe_plugin.transformers.quantisers import quantiser_for

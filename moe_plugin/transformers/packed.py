@@ -4,6 +4,7 @@ The module keeps its class, its flags and its weights' names. Each weight then h
 checkpoint's codes, as `[E, out, ...]`, and has its scales in a parameter beside it.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn, Self, SupportsIndex
 
 import torch
@@ -62,11 +63,22 @@ def refuse(action: str, remedy: str = "First") -> NoReturn:
 
 
 def packing_of(module: nn.Module) -> Packing | None:
-    return getattr(module, "packing", None)
+    packing = getattr(module, "packing", None)  # Anyone's module may have that attribute.
+    return packing if isinstance(packing, Packing) else None
 
 
 def packed_experts(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if packing_of(module)}
+
+
+def check_state(experts: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Before `load_state_dict`, which would cast expanded weights and take them for codes."""
+    if packing_of(experts) is None:  # They have been expanded since.
+        return
+    for name in weight_names(experts):
+        given = state.get(prefix + name)
+        if given is not None and given.dtype != getattr(experts, name).dtype:
+            refuse(f"be loaded from {prefix}{name}, which is {given.dtype}")
 
 
 def weight_names(experts: Any) -> tuple[str, str]:

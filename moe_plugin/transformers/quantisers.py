@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
@@ -28,6 +28,11 @@ _UNLOADED = torch.bool
 
 def quantiser_for(config: Any, model_type: str) -> HfQuantizer | None:
     """For a checkpoint's quantization config, or None if it is left to transformers."""
+    if config.dequantize and model_type == "qwen3_vl_moe_text":
+        raise SettingError(
+            "With dequantize=True, transformers ignores the scales of Qwen3-VL's experts, which "
+            "gives a wrong model. Load it without that option, and then call model.dequantize()."
+        )
     if config.dequantize:
         return None
     if config.quant_method == "mxfp4":
@@ -86,10 +91,12 @@ class _KeepsExpertsPacked(HfQuantizer):
         # DDP would broadcast them, which gloo cannot do in FP8. Every rank has loaded them anyway.
         unsent = model._ddp_params_and_buffers_to_ignore = []
         for path, experts in packed.packed_experts(model).items():
+            experts.register_load_state_dict_pre_hook(packed.check_state)
             for name in packed.weight_names(experts):
                 for key in (name, name + self.scales_suffix):
                     setattr(experts, key, _protected(getattr(experts, key), f"{path}.{key}"))
                     unsent += _names_with_and_without_peft(path, key)
+                _check_codes(getattr(experts, name), self.storage(), f"{path}.{name}")
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # after a save
@@ -126,8 +133,19 @@ class Fp8Quantiser(_KeepsExpertsPacked, FineGrainedFP8HfQuantizer):
         """They apply to the weights that have no parameter for their scales: the dense ones."""
         return {"deserialize": DecodeDense, "dequantize": DecodeDense}
 
+    def update_weight_conversions(self, weight_conversions: list, model: Any) -> list:
+        """Qwen3-VL stores its experts stacked and transposed, and their scales likewise."""
+        for_scales = [
+            each.copy(*[name + self.scales_suffix] * 2, operations=each.operations)
+            for each in weight_conversions
+            for name in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+            if isinstance(each, WeightConverter) and each.source_patterns == [name]
+        ]
+        return super().update_weight_conversions([*weight_conversions, *for_scales], model)
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._normalize_modules_to_not_convert(model)
+        self.listed_as_unconverted = self.quantization_config.modules_to_not_convert
         super()._process_model_before_weight_loading(model, **kwargs)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -152,9 +170,12 @@ class Fp8Quantiser(_KeepsExpertsPacked, FineGrainedFP8HfQuantizer):
                 else:
                     state[f"{name}.weight"] = codes
                     state[f"{name}.weight_scale_inv"] = module.checkpoint_scales
-        if changed:
-            unconverted = sorted({*self.modules_to_not_convert, *changed})
-            model.config.quantization_config.modules_to_not_convert = unconverted
+        # What an earlier save listed may be packed again in this one.
+        model.config.quantization_config.modules_to_not_convert = (
+            sorted({*self.modules_to_not_convert, *changed})
+            if changed
+            else self.listed_as_unconverted
+        )
         return state, {}
 
 
@@ -187,6 +208,15 @@ def _names_with_and_without_peft(path: str, key: str) -> list[str]:
     """peft wraps the model, and then the experts once for each adapted weight."""
     paths = (path, f"base_model.model.{path}")
     return [f"{each}{'.base_layer' * wrappers}.{key}" for each in paths for wrappers in range(3)]
+
+
+def _check_codes(data: Tensor, storage: Storage, key: str) -> None:
+    """The decoders would read any other byte as E4M3 too."""
+    if storage.codes == E4M3 and data.dtype != torch.float8_e4m3fn:
+        raise SettingError(
+            f"{key} is {data.dtype}, but only torch.float8_e4m3fn can stay packed in FP8. Pass "
+            "quantization_config=FineGrainedFP8Config(dequantize=True)."
+        )
 
 
 def _protected(parameter: nn.Parameter, key: str) -> Tensor:

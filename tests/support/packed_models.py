@@ -76,7 +76,8 @@ def _quantised(family, name, tensor, generator):
             f"{name}_blocks": random_bytes(0, 256, experts, out, in_ // 32, 16),
             f"{name}_scales": random_bytes(121, 125, experts, out, in_ // 32),
         }
-    if not re.search(r"(_proj\w*|\.w[123]|\.w[qo]_[ab]|\.wkv)\.weight$", name):
+    is_matrix = re.search(r"(_proj\w*|\.w[123]|\.w[qo]_[ab]|\.wkv)\.weight$", name)
+    if not is_matrix or re.search("compressor|weights_proj", name):
         return {name: tensor}
     (out, in_), scale = tensor.shape, name.replace(".weight", ".scale")
     if family == "deepseek_v4" and ".experts." in name:
