@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from types import FrameType
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import torch
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
