@@ -15,7 +15,7 @@ from tests.support.routes import gathering
     [
         ("cuda_sm90", None, False),
         ("triton_descriptors", None, False),
-        ("triton", "blockwise", False),
+        pytest.param("triton", "blockwise", False, marks=pytest.mark.slow),
         exhaustive("cuda_sm80", None, False),
         exhaustive("triton_pointers", None, False),
         exhaustive("cuda_sm90", None, True),

@@ -33,7 +33,6 @@ def race(module, peers=None, config=None):
     return on_ranks(1, call_in, module, "race", task)[0]
 
 
-@pytest.mark.slow
 def test_megatrons_experts_race_and_one_that_is_missing_says_why():
     results = {r.contestant: r for r in race("experts", ["sequential", "te_grouped"])}
     assert results["sequential"].relative_error < 1e-5

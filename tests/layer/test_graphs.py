@@ -9,6 +9,7 @@ import torch
 
 from moe_plugin import make_graphed
 from moe_plugin.layer import graphs
+from tests.support import exhaustive
 from tests.support.cases import (
     DEVICE,
     assert_matches,
@@ -38,7 +39,7 @@ def captures(monkeypatch):
     return made
 
 
-@pytest.fixture(params=["triton", "cuda_sm90", "cuda_sm80"])
+@pytest.fixture(params=["triton", "cuda_sm90", exhaustive("cuda_sm80")])
 def backend(request):
     with variant_selected(request.param) as name:
         yield name

@@ -185,7 +185,7 @@ def test_experts_beyond_32_bits(arch):
     assert_matches(actual | main_grads(layer), expected(layer, batch), FP16)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["sm_90", exhaustive("sm_80")])
 def test_rows_beyond_32_bits(arch):
     """Emulating every row would take days, so the plan is shifted to the last 20."""
     width = 512

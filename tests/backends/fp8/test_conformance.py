@@ -49,7 +49,9 @@ def assert_equal(actual, wanted):
     assert [name for name in wanted if not torch.equal(actual[name], wanted[name])] == []
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton_sm_90", "triton_sm_100"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["torch", "triton_sm_90", exhaustive("triton_sm_100")], indirect=True
+)
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [("blockwise", {"bias": False}), ("blockwise_hybrid", {"layout": "per_expert"})],

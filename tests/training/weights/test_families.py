@@ -33,7 +33,13 @@ def assert_loss(step, model):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        each if each == "gpt_oss" else pytest.param(each, marks=pytest.mark.slow)
+        for each in FAMILIES
+    ],
+)
 def test_the_loss_is_transformers_at_the_start_and_after_steps_with_expert_parallelism(
     tmp_path, family
 ):
