@@ -365,6 +365,8 @@ def on_two_ranks(folder, way):
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v4"])
 @pytest.mark.parametrize("way", ["ddp", "experts", "fsdp2"])
 def test_on_two_ranks(checkpoint, family, way):
+    if way == "fsdp2" and family != "qwen3_moe" and torch.__version__ < "2.13":
+        pytest.skip("FSDP2 in torch 2.11 cannot shard integer parameters, which MXFP4's are")
     on_ranks(2, on_two_ranks, checkpoint(family), way, cpu_mode=False)
 
 

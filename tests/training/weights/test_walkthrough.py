@@ -18,6 +18,8 @@ from tests.training.weights.support import command_here, publish, save_tokenizer
 PAGE = (ROOT / "docs" / "weights.md").read_text()
 BLOCK = re.search(r"```sh\n(moe-plugin prepare.*?)```", PAGE, re.DOTALL)[1]
 PREPARE, TRAIN, EXPORT, GENERATE = BLOCK.replace("\\\n", "").splitlines()
+# The pipeline samples, and one time in ten its first token would end the text.
+GENERATE = GENERATE.replace('-c "', '-c "import torch; torch.manual_seed(0); ')
 # A folder of this name takes the place of the model on the Hub.
 MODEL = "Qwen/Qwen3-30B-A3B"
 # The recipe's 500 million tokens would take a CPU days. Its data settings stay as they are.
