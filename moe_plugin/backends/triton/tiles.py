@@ -147,6 +147,10 @@ def tiles_for(arch: str, problem: Problem) -> Tiles:
     if problem.activation.function == "situ":  # Its two caps would spill in wider slices.
         slices = max(tiles.fc1_forward.slices, tiles.fc1_forward.n // 32)
         tiles = tiles._replace(fc1_forward=replace(tiles.fc1_forward, slices=slices))
+    if any(problem.ranks) and tiles.linear == ARCHITECTURES["sm_120"].half.linear:
+        # With LoRA and wider slices, ptxas spills to stay within 128 registers.
+        narrow = replace(tiles.linear, slices=8)
+        tiles = tiles._replace(fc1_forward=narrow, linear=narrow)
     return tuned("triton", arch, problem, tiles, fault)
 
 
