@@ -99,7 +99,8 @@ def reduce_under_ddp(
                     experts.backward_dw()
             ddp.finish_grad_sync()
             assert_matches(main_grads(experts), wanted, layer.config.params_dtype)
-        assert regularise or len(fired) == 4 * 4  # Each micro-batch visits w1, b1, w2 and b2 once.
+        # Each of the four micro-batches visits w1 and w2 once, and b1 and b2 if there are any.
+        assert regularise or len(fired) == 4 * len(wanted)
 
 
 def with_and_without_overlap_and_delay(layout, **options):
