@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import QuantisedTensor
-from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Problem, Weights
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Mover,
+    Problem,
+    ProjectionDestinations,
+    Weights,
+)
 from moe_plugin.backends.rows import Gathered, GroupedTensor, RowMap, Rows, buffers_of
 from moe_plugin.backends.weight_cache import WeightSource
 from moe_plugin.errors import SettingError
@@ -35,13 +41,6 @@ class Request(NamedTuple):
     weights: Weights
     wanted: Wanted = Wanted()
     cache: WeightSource | None = None
-
-
-class ProjectionDestinations(NamedTuple):
-    """None stands for a gradient that nobody wants."""
-
-    weight: Destination | None = None
-    bias: Destination | None = None
 
 
 class Destinations(NamedTuple):

@@ -99,20 +99,26 @@ class LowRankTerm(NamedTuple):
     factor: Tensor  # oriented as the weight is: [E, out, r] in forward, and [E, r, in] in a dgrad
 
 
-class Projection(NamedTuple, Generic[W]):
+class Projection(NamedTuple):
     """Every expert's `[out, in]` weight and `[out]` bias."""
 
-    weight: W
+    weight: ExpertTensors
     bias: ExpertTensors | None
-    factors: Factors | None = (
-        None  # Their gradients go to autograd, whatever becomes of the others.
-    )
+    factors: Factors | None = None  # Their gradients always go to autograd.
 
-    def parameters(self) -> tuple[W, ExpertTensors | None]:
+    def parameters(self) -> tuple[ExpertTensors, ExpertTensors | None]:
         return self.weight, self.bias
 
-    def flat(self: "Projection[Any]") -> tuple[Tensor, ...]:
+    def flat(self) -> tuple[Tensor, ...]:
         return (*whole_tensors(self.weight), *whole_tensors(self.bias))
+
+
+class Prepared(NamedTuple, Generic[W]):
+    """A projection as one GEMM reads it. The fc1 dgrad has no bias."""
+
+    weight: W
+    bias: ExpertTensors | None = None
+    term: LowRankTerm | None = None  # if the problem has a rank for this projection
 
 
 class Weights(NamedTuple):
@@ -159,6 +165,19 @@ class Destination(NamedTuple):
         send(list(whole_tensors(self.tensors)), sources)
 
 
+class ProjectionDestinations(NamedTuple):
+    """None stands for a gradient that nobody wants."""
+
+    weight: Destination | None = None
+    bias: Destination | None = None
+
+    @property
+    def adds(self) -> tuple[bool, bool]:
+        """Whether each is added to. One that is absent counts as such, as it stays unchanged."""
+        weight, bias = self
+        return weight is None or weight.accumulate, bias is None or bias.accumulate
+
+
 class Mover(Protocol):
     """Moves rows between the order of the tokens and the order of the experts."""
 
@@ -196,12 +215,18 @@ G = TypeVar("G", bound=Groups)
 R = TypeVar("R", bound=Tensor | Gathered | GroupedTensor)
 
 
+class WgradOperands(NamedTuple, Generic[R]):
+    gemm: str  # "fc1_wgrad", "fc2_wgrad" or LoRA's "narrow_wgrad"
+    grad_output: R
+    inputs: R
+    bias_scale: Tensor | None = None
+
+
 class Kernels(Mover, Protocol[G, R, W]):
     """The kernels for one `Problem`, with their own types of groups, rows and weights.
 
     Row tensors are contiguous, and never written to. In FP8, x, a, dy and dh reach the GEMMs as
-    `GroupedTensor`s, quantised from their values in the layer's dtype. A GEMM is given a `term`
-    only if the problem has a rank for its projection; `low_rank.py` has the rest of LoRA.
+    `GroupedTensor`s, quantised from their values in the layer's dtype.
     """
 
     problem: Problem
@@ -230,42 +255,22 @@ class Kernels(Mover, Protocol[G, R, W]):
     def prepare_weight(self, weight: ExpertTensors, use: WeightUse, into: W | None = None) -> W:
         """The weight as this GEMM takes it. A quantised one may reuse the memory `into`."""
 
-    def fc1_forward(
-        self, groups: G, x: R, probs: Tensor, fc1: Projection[W], term: LowRankTerm | None = None
-    ) -> tuple[Tensor, R]:
+    def fc1_forward(self, groups: G, x: R, probs: Tensor, fc1: Prepared[W]) -> tuple[Tensor, R]:
         """Return h and a."""
 
-    def fc2_forward(
-        self, groups: G, a: R, probs: Tensor, fc2: Projection[W], term: LowRankTerm | None = None
-    ) -> Tensor:
+    def fc2_forward(self, groups: G, a: R, probs: Tensor, fc2: Prepared[W]) -> Tensor:
         """Return y."""
 
     def fc2_dgrad(
-        self,
-        groups: G,
-        dy: R,
-        h: Tensor,
-        probs: Tensor,
-        fc2: Projection[W],
-        term: LowRankTerm | None = None,
+        self, groups: G, dy: R, h: Tensor, probs: Tensor, fc2: Prepared[W]
     ) -> tuple[R, R, Tensor]:
         """Return dh, the recomputed a, and dp = ⟨dy · W2[e], act(h)⟩ + ⟨dy, b2[e]⟩."""
 
-    def fc1_dgrad(
-        self, groups: G, dh: R, fc1: Projection[W], term: LowRankTerm | None = None
-    ) -> Tensor:
+    def fc1_dgrad(self, groups: G, dh: R, fc1: Prepared[W]) -> Tensor:
         """Return dx."""
 
-    def wgrad(
-        self,
-        groups: G,
-        grad_output: R,
-        inputs: R,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
-    ) -> None:
-        """Send grad_outputᵀ · inputs to `weight` and Σ bias_scale * grad_output to `bias`.
+    def wgrad(self, groups: G, operands: WgradOperands[R], into: ProjectionDestinations) -> None:
+        """Send grad_outputᵀ · inputs to the weight, and Σ bias_scale * grad_output to the bias.
 
         Both sums run over each expert's own rows, so an empty expert's are zero.
         """

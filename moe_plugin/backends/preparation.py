@@ -8,15 +8,9 @@ weight is only described here, because its GEMM decodes a few experts of it at a
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import (
-    ExpertTensors,
-    Groups,
-    Problem,
-    WeightUse,
-    stacked,
-)
+from moe_plugin.backends.interface import ExpertTensors, Groups, Problem, WeightUse, stacked
 from moe_plugin.backends.interleaving import gate_first
-from moe_plugin.backends.rows import Gathered
+from moe_plugin.backends.rows import PlainRows
 from moe_plugin.backends.storage import Packed, StoredWeight
 
 PreparedWeight = ExpertTensors | StoredWeight
@@ -42,8 +36,8 @@ class Unquantised:
     problem: Problem
 
     def prepare_rows(
-        self, groups: Groups, rows: Tensor | Gathered, gradient: bool, wgrad: bool, rowwise: bool
-    ) -> Tensor | Gathered:
+        self, groups: Groups, rows: PlainRows, gradient: bool, wgrad: bool, rowwise: bool
+    ) -> PlainRows:
         return rows
 
     def prepare_weight(

@@ -74,7 +74,8 @@ class GroupedTensor(NamedTuple):
     original: Tensor | Gathered | None  # for the bias's gradients, which are not quantised
 
 
-Rows = Tensor | Gathered | GroupedTensor
+PlainRows = Tensor | Gathered
+Rows = PlainRows | GroupedTensor
 
 
 def clamped_counts(counts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:

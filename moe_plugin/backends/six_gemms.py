@@ -1,31 +1,27 @@
 """The engine of our own backends: a step as six grouped GEMMs, on any `Kernels`."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.engine import (
-    Destinations,
-    Dgrads,
-    ProjectionDestinations,
-    Request,
-    Saved,
-)
-from moe_plugin.backends.fp8 import QuantisedTensor
+from moe_plugin.backends.engine import Destinations, Dgrads, Request, Saved
 from moe_plugin.backends.interface import (
     AnyKernels,
     Destination,
-    ExpertTensors,
     Groups,
+    LowRankTerm,
     Mover,
-    Projection,
+    Prepared,
+    ProjectionDestinations,
+    Weights,
     WeightUse,
+    WgradOperands,
 )
 from moe_plugin.backends.interleaving import interleaved
-from moe_plugin.backends.low_rank import LowRank
+from moe_plugin.backends.low_rank import LowRank, NarrowKernels
 from moe_plugin.backends.preparation import for_kernels
-from moe_plugin.backends.rows import Gathered, GroupedTensor, Rows, buffers_of, for_wgrad
+from moe_plugin.backends.rows import Gathered, GroupedTensor, PlainRows, Rows, buffers_of, for_wgrad
 
 
 class SixGemms:
@@ -39,43 +35,43 @@ class SixGemms:
         self._kernels = kernels
 
     def forward(
-        self, request: Request, x: Tensor | Gathered, probs: Tensor, counts: Tensor
+        self, request: Request, x: PlainRows, probs: Tensor, counts: Tensor
     ) -> tuple[Tensor, Saved]:
         kernels, needs_x = self._kernels, request.wanted.backward and request.wanted.reads_x
         groups = kernels.group(counts, x.shape[0])
         keeps_tokens = isinstance(x, Gathered) and x.outnumber_tokens
         if isinstance(x, Gathered) and self.problem.fp8:  # A quantised row is half a token's size.
             keeps_tokens = x.shape[0] >= 2 * len(x.tokens)
-        rows = _prepared(kernels, groups, x, gradient=False, wgrad=needs_x and not keeps_tokens)
-        low1, low2 = LowRank.of(kernels, groups, request.weights)
+        for_fc1_wgrad = needs_x and not keeps_tokens
+        rows = kernels.prepare_rows(groups, _readable(kernels, x), False, for_fc1_wgrad, True)
+        low1, low2 = self._low_ranks(groups, request.weights)
         term1 = low1 and low1.forward(rows)
-        fc1 = self._weight(request, WeightUse.FC1_FORWARD)
-        h, a = kernels.fc1_forward(groups, rows, probs, fc1, term1)
+        fc1 = self._prepared(request, WeightUse.FC1_FORWARD, term1)
+        h, a = kernels.fc1_forward(groups, rows, probs, fc1)
         del fc1  # A prepared weight may be a copy, and there is never more than one.
         term2 = low2 and low2.forward(a)
-        fc2 = self._weight(request, WeightUse.FC2_FORWARD)
-        y = kernels.fc2_forward(groups, a, probs, fc2, term2)
+        fc2 = self._prepared(request, WeightUse.FC2_FORWARD, term2)
+        y = kernels.fc2_forward(groups, a, probs, fc2)
         kept = for_wgrad(x if keeps_tokens else rows, bias=False) if needs_x else None
         narrow_rows = [term.rows for term in (term1, term2) if term]
         return y, Saved(groups.counts, probs, h, kept, own=narrow_rows, memo=groups)
 
     def backward(
-        self, request: Request, dy: Tensor | Gathered, saved: Saved, into: Destinations | None
+        self, request: Request, dy: PlainRows, saved: Saved, into: Destinations | None
     ) -> Dgrads:
         kernels, wanted, probs = self._kernels, request.wanted, saved.probs
-        groups = cast(Groups | None, saved.memo)
+        groups: Any = saved.memo
         if groups is None or groups.counts is not saved.counts:
             groups = kernels.group(saved.counts, len(probs))
         assert saved.h is not None
-        rows = _prepared(kernels, groups, dy, gradient=True, wgrad=wanted.fc2)
-        low1, low2 = LowRank.of(kernels, groups, request.weights)
+        rows = kernels.prepare_rows(groups, _readable(kernels, dy), True, wanted.fc2, True)
+        low1, low2 = self._low_ranks(groups, request.weights)
         term2 = low2 and low2.dgrad(rows)
-        fc2 = self._weight(request, WeightUse.FC2_DGRAD)
-        dh, a, dp = kernels.fc2_dgrad(groups, rows, saved.h, probs, fc2, term2)
+        fc2 = self._prepared(request, WeightUse.FC2_DGRAD, term2)
+        dh, a, dp = kernels.fc2_dgrad(groups, rows, saved.h, probs, fc2)
         bias = fc2.bias is not None  # A layer has both biases or neither.
         del fc2
         term1 = low1.dgrad(dh) if low1 and (wanted.dx or wanted.fc1_factors) else None
-
         t1, t2 = (saved.own[0], saved.own[-1]) if saved.own else (None, None)
         factors1: tuple[Tensor | None, ...] = (None, None) if low1 else ()
         factors2: tuple[Tensor | None, ...] = (None, None) if low2 else ()
@@ -83,89 +79,70 @@ class SixGemms:
             factors1 = low1.gradients(_readable(kernels, saved.x), t1, dh, term1.rows)
         if low2 and term2 and wanted.fc2_factors:
             factors2 = low2.gradients(a, t2, rows, term2.rows)
-        factors, dx = (*factors1, *factors2), None
+        dx = wgrad1 = wgrad2 = None
         if wanted.dx:
-            dx = kernels.fc1_dgrad(groups, dh, self._weight(request, WeightUse.FC1_DGRAD), term1)
-
-        wgrad = _Wgrad(
-            kernels,
-            groups,
-            probs.detach(),
-            fc1=_Operands.of(dh, saved.x, bias) if wanted.fc1 and saved.x is not None else None,
-            fc2=_Operands.of(rows, a, bias) if wanted.fc2 else None,
-        )
-        if into is None:
-            return Dgrads(dx, dp, wgrad, factors)
-        wgrad.run(into)
-        return Dgrads(dx, dp, None, factors)
+            dx = kernels.fc1_dgrad(groups, dh, self._prepared(request, WeightUse.FC1_DGRAD, term1))
+        if wanted.fc1 and saved.x is not None:
+            wgrad1 = WgradOperands("fc1_wgrad", for_wgrad(dh, bias), for_wgrad(saved.x, False))
+        if wanted.fc2:
+            dy_and_a = for_wgrad(rows, bias), for_wgrad(a, False)
+            wgrad2 = WgradOperands("fc2_wgrad", *dy_and_a, probs.detach())
+        wgrad = _Wgrad(kernels, groups, wgrad1, wgrad2)
+        if into is not None:
+            wgrad.run(into)
+        return Dgrads(dx, dp, wgrad if into is None else None, factors1 + factors2)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
 
-    def _weight(
-        self, request: Request, use: WeightUse
-    ) -> Projection[ExpertTensors | QuantisedTensor]:
+    def _low_ranks(self, groups: Groups, weights: Weights) -> tuple[LowRank | None, LowRank | None]:
+        kernels = cast(NarrowKernels, self._kernels)
+        fc1, fc2 = weights.fc1.factors, weights.fc2.factors
+        return (
+            fc1 and LowRank(kernels, groups, fc1, self.problem.interleave),
+            fc2 and LowRank(kernels, groups, fc2, None),
+        )
+
+    def _prepared(
+        self, request: Request, use: WeightUse, term: LowRankTerm | None
+    ) -> Prepared[Any]:
         weight, bias, _ = request.weights.fc1 if use.is_fc1 else request.weights.fc2
         if bias is not None:
-            bias = for_kernels(bias, self.problem, use)
+            bias = None if use is WeightUse.FC1_DGRAD else for_kernels(bias, self.problem, use)
         if request.cache is None:
-            return Projection(self._kernels.prepare_weight(weight, use), bias)
-        return Projection(request.cache.prepared(self._kernels, weight, use), bias)
+            return Prepared(self._kernels.prepare_weight(weight, use), bias, term)
+        return Prepared(request.cache.prepared(self._kernels, weight, use), bias, term)
 
 
-def _prepared(
-    kernels: AnyKernels,
-    groups: Groups,
-    rows: Tensor | Gathered,
-    gradient: bool,
-    wgrad: bool,
-    rowwise: bool = True,
-) -> Rows:
-    return kernels.prepare_rows(groups, _readable(kernels, rows), gradient, wgrad, rowwise)
-
-
-def _readable(kernels: AnyKernels, rows: Rows | None) -> Tensor | Gathered:
+def _readable(kernels: AnyKernels, rows: Rows | None) -> PlainRows:
     """Rows that are not quantised, as these kernels can read them."""
-    assert isinstance(rows, Tensor | Gathered)
-    return rows if isinstance(rows, Tensor) or kernels.fuses_gather else kernels.gather(*rows)
-
-
-class _Operands(NamedTuple):
-    grad_output: Rows
-    inputs: Rows
-
-    @classmethod
-    def of(cls, grad_output: Rows, inputs: Rows, bias: bool) -> "_Operands":
-        return cls(for_wgrad(grad_output, bias), for_wgrad(inputs, bias=False))
+    assert isinstance(rows, PlainRows)
+    return kernels.gather(*rows) if type(rows) is Gathered and not kernels.fuses_gather else rows
 
 
 class _Wgrad(NamedTuple):
     kernels: AnyKernels
     groups: Groups
-    probs: Tensor
-    fc1: _Operands | None  # None if the projection is frozen
-    fc2: _Operands | None
+    fc1: WgradOperands | None  # None if the projection is frozen
+    fc2: WgradOperands | None
 
     def operands(self) -> list[Tensor]:
+        rows = [each for gemm in (self.fc2, self.fc1) if gemm for each in gemm[1:]]
         plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
-        rows = (*(self.fc2 or ()), *(self.fc1 or ()))
-        return [self.probs, *(buffer for each in rows for buffer in buffers_of(each)), *plan]
+        return [buffer for each in rows for buffer in buffers_of(each)] + plan
 
     def run(self, into: Destinations) -> None:
-        if self.fc2 and any(into.fc2):
-            self._run(self.fc2, self.probs, into.fc2, interleave=None)
-        if self.fc1 and any(into.fc1):
-            dh, x = self.fc1
-            if not isinstance(x, GroupedTensor):  # Forward kept it as it came, or kept the tokens.
-                x = _prepared(self.kernels, self.groups, x, False, wgrad=True, rowwise=False)
-            self._run(_Operands(dh, x), None, into.fc1, self.kernels.problem.interleave)
+        kernels, groups, fc1, fc2 = self
+        if fc2 and any(into.fc2):
+            self._run(fc2, into.fc2, interleave=None)
+        if fc1 and any(into.fc1):
+            if not isinstance(fc1.inputs, GroupedTensor):  # x was kept as it came, or as tokens.
+                x = kernels.prepare_rows(groups, _readable(kernels, fc1.inputs), False, True, False)
+                fc1 = fc1._replace(inputs=x)
+            self._run(fc1, into.fc1, kernels.problem.interleave)
 
     def _run(
-        self,
-        operands: _Operands,
-        bias_scale: Tensor | None,
-        into: ProjectionDestinations,
-        interleave: int | None,
+        self, operands: WgradOperands, into: ProjectionDestinations, interleave: int | None
     ) -> None:
         """Parameters in another order than the kernels' get their gradients through buffers."""
         storage = self.kernels.problem.storage
@@ -175,19 +152,17 @@ class _Wgrad(NamedTuple):
             into = into._replace(weight=into.weight._replace(tensors=into.weight.tensors.mT))
             needs_buffers = not self.kernels.transposes_wgrad
             if interleave and not needs_buffers:  # dh's columns are the rows of the gradients.
-                dh = interleaved(cast(Tensor, operands.grad_output), interleave, axis=1)
+                dh = interleaved(operands.grad_output, interleave, axis=1)
                 operands = operands._replace(grad_output=dh)
         if not needs_buffers:
-            self.kernels.wgrad(self.groups, *operands, bias_scale, *into)
+            self.kernels.wgrad(self.groups, operands, into)
             return
         buffers = [None if each is None else _buffer_for(each) for each in into]
-        weight, bias = (None if each is None else Destination(each, False) for each in buffers)
-        self.kernels.wgrad(self.groups, *operands, bias_scale, weight, bias)
-        for destination, buffer in zip(into, buffers, strict=True):
-            if destination is not None and buffer is not None:
-                destination.receive(
-                    interleaved(buffer, interleave, axis=1) if interleave else buffer
-                )
+        staged = (None if each is None else Destination(each, False) for each in buffers)
+        self.kernels.wgrad(self.groups, operands, ProjectionDestinations(*staged))
+        for destination, sums in zip(into, buffers, strict=True):
+            if destination is not None and sums is not None:
+                destination.receive(interleaved(sums, interleave, axis=1) if interleave else sums)
 
 
 def _buffer_for(destination: Destination) -> Tensor:

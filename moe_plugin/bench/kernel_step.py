@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from moe_plugin.backends.engine import Request
-from moe_plugin.backends.interface import AnyKernels
+from moe_plugin.backends.interface import AnyKernels, ProjectionDestinations, WgradOperands
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.bench.timing import Mark
@@ -51,7 +51,7 @@ class _Laps:
         self, kernels: AnyKernels, mark: Mark, only: Collection[str], given: dict[str, Tensor]
     ) -> None:
         self._kernels, self._mark, self._only, self._given = kernels, mark, only, given
-        self.written: dict[str, Tensor] = {}
+        self.written: dict[str, Any] = {}
 
     def group(self, *arguments: Any) -> Any:
         groups = self._kernels.group(*arguments)
@@ -78,10 +78,9 @@ class _Laps:
         self.written.update(zip(names, [result] if len(names) == 1 else result, strict=True))
         return result
 
-    def wgrad(self, *arguments: Any) -> None:
-        *_, bias_scale, weight, bias = arguments
-        if (gemm := "fc1_wgrad" if bias_scale is None else "fc2_wgrad") in self._only:
-            self._kernels.wgrad(*arguments)
+    def wgrad(self, groups: Any, operands: WgradOperands, into: ProjectionDestinations) -> None:
+        if (gemm := operands.gemm) in self._only:
+            self._kernels.wgrad(groups, operands, into)
             self._mark(gemm)
-            pairs = zip(_WRITES[gemm], (weight, bias), strict=True)
-            self.written |= {name: into.tensors for name, into in pairs if into}
+            pairs = zip(_WRITES[gemm], into, strict=True)
+            self.written |= {name: each.tensors for name, each in pairs if each}

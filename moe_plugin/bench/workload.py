@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.engine import Destinations, ProjectionDestinations
-from moe_plugin.backends.interface import Destination, Projection, Weights
+from moe_plugin.backends.engine import Destinations
+from moe_plugin.backends.interface import Destination, Projection, ProjectionDestinations, Weights
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.worker import largest_of_ranks
 from moe_plugin.layer.grouped_mlp import GroupedMLP

@@ -10,9 +10,15 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moe_plugin.backends.engine import Destinations, Dgrads, ProjectionDestinations
+from moe_plugin.backends.engine import Destinations, Dgrads
 from moe_plugin.backends.gpu.capture import is_capturing
-from moe_plugin.backends.interface import Destination, ExpertTensors, Weights, whole_tensors
+from moe_plugin.backends.interface import (
+    Destination,
+    ExpertTensors,
+    ProjectionDestinations,
+    Weights,
+    whole_tensors,
+)
 
 # Runs one call's dgrads, and its wgrads too if it is given their destinations.
 Backward = Callable[[Destinations | None], Dgrads]

@@ -16,13 +16,14 @@ from torch.library import CustomOpDef, custom_op
 
 from moe_plugin.backends import Needs, step
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
+from moe_plugin.backends.engine import Destinations, Engine, Request, Wanted
 from moe_plugin.backends.interface import (
     Destination,
     ExpertTensors,
     Factors,
     Problem,
     Projection,
+    ProjectionDestinations,
     Weights,
 )
 from moe_plugin.backends.step import Batch, Routing

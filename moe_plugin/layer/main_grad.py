@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moe_plugin.backends.engine import Destinations, Dgrads, ProjectionDestinations
-from moe_plugin.backends.interface import Destination, Weights
+from moe_plugin.backends.engine import Destinations, Dgrads
+from moe_plugin.backends.interface import Destination, ProjectionDestinations, Weights
 from moe_plugin.functional.gradients import (
     Backward,
     Demand,

@@ -15,13 +15,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moe_plugin.backends import step
-from moe_plugin.backends.engine import Destinations, ProjectionDestinations, Request, Wanted
+from moe_plugin.backends.engine import Destinations, Request, Wanted
 from moe_plugin.backends.interface import (
     AnyKernels,
     Destination,
     Factors,
     Problem,
     Projection,
+    ProjectionDestinations,
     Weights,
 )
 from moe_plugin.backends.six_gemms import SixGemms

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from moe_plugin.backends.interface import Prepared
 from moe_plugin.backends.rows import Gathered, Routing, RowMap
 from tests.support import exhaustive
 from tests.support.cases import (
@@ -143,7 +144,7 @@ def test_tokens_and_rows_beyond_32_bits(variant):
 
         groups, probs = kernels.group(last.new_tensor([3]), 3), torch.ones(3, device=DEVICE)
         h = [
-            kernels.fc1_forward(groups, x, probs, weights_of(layer).fc1)[0]
+            kernels.fc1_forward(groups, x, probs, Prepared(*weights_of(layer).fc1))[0]
             for x in (near, Gathered(far, RowMap(last, None)))
         ]
         assert torch.equal(*h)

@@ -17,6 +17,7 @@ import torch
 import transformers
 from torch import distributed
 
+from moe_plugin.backends.low_rank import LowRank
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
 from moe_plugin.backends.torch.kernels import TorchKernels
 from moe_plugin.bench.compare import fit, measure
@@ -68,8 +69,8 @@ def first_row_times(factor):
     return lambda rows: torch.cat([rows[:1] * factor, rows[1:]])
 
 
-def overwriting(self, groups, gradient, inputs, scale, weight, bias):
-    return self, groups, gradient, inputs, scale, weight._replace(accumulate=False), bias
+def overwriting(self, groups, operands, into):
+    return self, groups, operands, into._replace(weight=into.weight._replace(accumulate=False))
 
 
 def with_a_higher_clamp(self, *others):
@@ -116,7 +117,7 @@ BUGS = {
         "The input gradient of moe_plugin in Megatron .* rounded to FP8 has",
     ),
     "LoRA's gradients are 1% too large": (
-        lambda: result_changed("narrow_wgrad", lambda sums: sums * 1.01),
+        lambda: result_changed("_summed", lambda sums: sums * 1.01, LowRank),
         "--lora 4",
         "The fc2 B gradient of moe_plugin in transformers",
     ),

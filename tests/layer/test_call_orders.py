@@ -266,11 +266,11 @@ def test_threads_that_share_a_layer_take_turns_with_main_grad(delay, monkeypatch
     """Each wgrad lets the other thread in, if it can, between reading and writing its buffer."""
     from moe_plugin.backends.torch.kernels import TorchKernels
 
-    def racing(kernels, groups, grad_output, inputs, bias_scale, weight, bias):
-        before = weight.tensors.clone()
+    def racing(kernels, groups, operands, into):
+        before = into.weight.tensors.clone()
         threading.Event().wait(0.02)
-        weight.tensors.copy_(before)
-        wgrad(kernels, groups, grad_output, inputs, bias_scale, weight, bias)
+        into.weight.tensors.copy_(before)
+        wgrad(kernels, groups, operands, into)
 
     def work(layer):
         loss(layer).backward()

@@ -164,9 +164,9 @@ def seed_bugs():
     def first_row_lost(rows, *_):
         return rows.index_fill(0, torch.tensor(0), 0)
 
-    def wrong_wgrad(_, kernels, groups, dy, x, bias_scale, weight, bias):
-        if bias_scale is None:
-            weight.tensors[2].mul_(0.8)
+    def wrong_wgrad(_, kernels, groups, operands, into):
+        if operands.gemm == "fc1_wgrad":
+            into.weight.tensors[2].mul_(0.8)
 
     def scaled(by):
         return lambda rows, *_: rows * by

@@ -12,7 +12,12 @@ from moe_plugin.backends import shared_engine
 from moe_plugin.backends.cuda.tiles import SHARED_LIMITS
 from moe_plugin.backends.engine import Request
 from moe_plugin.backends.gpu.limits import chip_of
-from moe_plugin.backends.interface import Destination, Projection
+from moe_plugin.backends.interface import (
+    Destination,
+    Prepared,
+    ProjectionDestinations,
+    WgradOperands,
+)
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.functional.gradients import Gradients
 from tests.support import oracle
@@ -237,14 +242,15 @@ def check_far_rows(layer, batch, groups, skipped):
     kernels = engine_of(layer).kernels
     with torch.no_grad():
         x, probs, dy = map(far, (batch.x, batch.probs, batch.dy))
-        fc1, fc2 = (Projection(weight, None) for weight in stacked(layer).values())
+        fc1, fc2 = (Prepared(weight) for weight in stacked(layer).values())
         h, a = kernels.fc1_forward(groups, x, probs, fc1)
         y = kernels.fc2_forward(groups, a, probs, fc2)
         dh, a, dp = kernels.fc2_dgrad(groups, dy, h, probs, fc2)
         dx = kernels.fc1_dgrad(groups, dh, fc1)
         w1, w2 = torch.empty_like(fc1.weight), torch.empty_like(fc2.weight)
-        kernels.wgrad(groups, dh, x, None, Destination(w1, accumulate=False), None)
-        kernels.wgrad(groups, dy, a, probs, Destination(w2, accumulate=False), None)
+        into1, into2 = (ProjectionDestinations(Destination(w, accumulate=False)) for w in (w1, w2))
+        kernels.wgrad(groups, WgradOperands("fc1_wgrad", dh, x), into1)
+        kernels.wgrad(groups, WgradOperands("fc2_wgrad", dy, a, probs), into2)
     actual = {"y": y[skipped:], "x": dx[skipped:], "probs": dp[skipped:], "w1": w1, "w2": w2}
     assert_matches(actual, expected(layer, batch), dtype_of(layer))
 

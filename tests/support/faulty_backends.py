@@ -9,10 +9,10 @@ from moe_plugin.backends.torch.kernels import TorchKernels
 
 
 class _OneWrongGradient(TorchKernels):
-    def wgrad(self, groups, grad_output, inputs, bias_scale, weight, bias):
-        super().wgrad(groups, grad_output, inputs, bias_scale, weight, bias)
-        if bias_scale is None:
-            weight.tensors.view(-1)[weight.tensors.argmax()] = 0
+    def wgrad(self, groups, operands, into):
+        super().wgrad(groups, operands, into)
+        if operands.gemm == "fc1_wgrad":
+            into.weight.tensors.view(-1)[into.weight.tensors.argmax()] = 0
 
 
 class _NotANumber(TorchKernels):

@@ -51,7 +51,7 @@ class Arguments:
         if slots is None:
             self.data += _matrix(None, None, "QQqii", 0, 0, 0, 0, 0)
             return self
-        base, _, coordinates, step, extent = slots
+        base, _, coordinates, step, extent, _ = slots
         self.tensors += base, coordinates
         place = (base.dtype, base.data_ptr(), base.shape, coordinates.data_ptr(), step, extent)
         self.data += _expert_matrices(self.encoder, *place, box_rows)

@@ -70,13 +70,12 @@ def sort(name: str, probs: torch.dtype) -> Kernel:
     return Kernel(name, source, threads, shared)
 
 
-@functools.cache
 def token_gemm(
     name: str,
     tile: Tile,
     dtype: torch.dtype,
-    probs: torch.dtype,
     activation: Activation,
+    probs: torch.dtype,
     gathers: bool = False,
     low_rank: bool = False,
 ) -> Kernel:
@@ -92,7 +91,6 @@ def token_gemm(
     return _gemm(name, tile, op, _cpp(dtype, probs, last), gathers, low_rank)
 
 
-@functools.cache
 def weight_gemm(
     name: str,
     tile: Tile,
@@ -128,11 +126,11 @@ def kernels_of_a_step(
         if name.endswith("wgrad"):
             kernels.append(weight_gemm(name, tile, dtype, scale, grad, grad, gathers))
         else:
-            kernels.append(token_gemm(name, tile, dtype, scale, activation, gathers, lora))
+            kernels.append(token_gemm(name, tile, dtype, activation, scale, gathers, lora))
     if lora:
         tile = narrow_tile(tiles)
         for gathers in {False, routed and fuses_gather}:  # a and dh are never gathered
-            kernels.append(token_gemm("narrow", tile, dtype, fp32, activation, gathers))
+            kernels.append(token_gemm("narrow", tile, dtype, activation, fp32, gathers))
             kernels.append(weight_gemm("narrow_wgrad", tile, dtype, fp32, fp32, fp32, gathers))
     return kernels
 

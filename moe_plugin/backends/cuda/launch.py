@@ -3,7 +3,9 @@
 LoRA adds four for each projection that has factors.
 """
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,9 +21,9 @@ from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, w
 from moe_plugin.backends.gpu.slabs import BUFFER_BYTES, Decoder, slabs
 from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
-from moe_plugin.backends.interface import Destination, LowRankTerm, Problem, Projection
+from moe_plugin.backends.interface import Prepared, Problem, ProjectionDestinations, WgradOperands
 from moe_plugin.backends.preparation import Unquantised
-from moe_plugin.backends.rows import Gathered, tokens_and_source
+from moe_plugin.backends.rows import Gathered, PlainRows, tokens_and_source
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -50,12 +52,13 @@ class CudaKernels(Unquantised, Sorter):
         self.driver = driver
         self.fuses_gather = bool(forced_fused_gather())  # until gather_choice.py decides
         activation = problem.activation
-        self._token_gemms: dict[object, Kernel] = {}  # A tile is slow to hash.
         self._tiles: dict[str, Tile] = tiles._asdict()
         counters = {name: counter for counter, name in enumerate(self._tiles)}
         for name in ("narrow", "narrow_wgrad"):
             # These are never delayed, so they cannot overlap the GEMM whose counter they borrow.
             self._tiles[name], counters[name] = narrow_tile(tiles), counters["fc1_forward"]
+        self._token_kernel = _cached(kernel.token_gemm, self._tiles, problem.dtype, activation)
+        self._wgrad_kernel = _cached(kernel.weight_gemm, self._tiles, problem.dtype)
         # Each GEMM's counter, E, and its band.
         self._schedules = {
             name: (counters[name], problem.num_experts, tile.band)
@@ -81,53 +84,31 @@ class CudaKernels(Unquantised, Sorter):
         plan_bytes = _PLAN_BYTES + _SPAN_BYTES * (2 * experts + num_rows // TILE_M)
         plan = raw_counts.new_empty(plan_bytes, dtype=torch.uint8)
         counts = raw_counts.new_empty(experts)
-        arguments = Arguments().fields(
-            (raw_counts, counts, plan), "iiii", experts, num_rows, *tiled
-        )
-        self._launch(kernel.PLAN, experts, arguments)
+        fields = (raw_counts, counts, plan), "iiii", experts, num_rows, *tiled
+        self._launch(kernel.PLAN, experts, Arguments().fields(*fields))
         return PlannedGroups(counts, plan)
 
     def fc1_forward(
-        self,
-        groups: PlannedGroups,
-        x: Tensor | Gathered,
-        probs: Tensor,
-        fc1: Projection,
-        term: LowRankTerm | None = None,
+        self, groups: PlannedGroups, x: PlainRows, probs: Tensor, fc1: Prepared
     ) -> tuple[Tensor, Tensor]:
-        rows, width = x.shape[0], self.problem.ffn_hidden_size
-        like, _ = tokens_and_source(x)
+        rows, width, (like, _) = x.shape[0], self.problem.ffn_hidden_size, tokens_and_source(x)
         h, a = like.new_empty(rows, self.halves * width), like.new_empty(rows, width)
-        for slab, weights in slabs(self, groups, rows, fc1):
-            arguments = self._token_gemm("fc1_forward", slab, x, weights, term)
+        for gemm, arguments in self._token_gemm("fc1_forward", groups, x, probs, fc1):
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
-            arguments.fields((probs,), "5f", *self.activation_fields)
-            self._launch_token_gemm("fc1_forward", x, probs, term, arguments)
+            self._launch_persistent(gemm, arguments.fields((probs,), "5f", *self.activation_fields))
         return h, a
 
-    def fc2_forward(
-        self,
-        groups: PlannedGroups,
-        a: Tensor,
-        probs: Tensor,
-        fc2: Projection,
-        term: LowRankTerm | None = None,
-    ) -> Tensor:
-        return self._linear("fc2_forward", groups, a, probs, fc2, term)
+    def fc2_forward(self, groups: PlannedGroups, a: Tensor, probs: Tensor, fc2: Prepared) -> Tensor:
+        return self._linear("fc2_forward", groups, a, probs, fc2)
 
-    def fc1_dgrad(
-        self, groups: PlannedGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
-    ) -> Tensor:
-        return self._linear("fc1_dgrad", groups, dh, None, Projection(fc1.weight, None), term)
+    def fc1_dgrad(self, groups: PlannedGroups, dh: Tensor, fc1: Prepared) -> Tensor:
+        return self._linear("fc1_dgrad", groups, dh, None, fc1)
+
+    def narrow(self, groups: PlannedGroups, rows: PlainRows, factor: Tensor) -> Tensor:
+        return self._linear("narrow", groups, rows, None, Prepared(aligned(factor)))
 
     def fc2_dgrad(
-        self,
-        groups: PlannedGroups,
-        dy: Tensor | Gathered,
-        h: Tensor,
-        probs: Tensor,
-        fc2: Projection,
-        term: LowRankTerm | None = None,
+        self, groups: PlannedGroups, dy: PlainRows, h: Tensor, probs: Tensor, fc2: Prepared
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, width, tile = dy.shape[0], self.problem.ffn_hidden_size, self.tiles.fc2_dgrad
         dh, a, dp = torch.empty_like(h), h.new_empty(rows, width), torch.empty_like(probs)
@@ -135,88 +116,58 @@ class CudaKernels(Unquantised, Sorter):
             return dh, a, dp
         num_partials = _ceil_div(width, tile.n) * tile.n // tile.warp_columns
         partials = h.new_empty(num_partials, rows, dtype=torch.float32)
-        for slab, weights in slabs(self, groups, rows, fc2):
-            arguments = self._token_gemm("fc2_dgrad", slab, dy, weights, term)
+        for gemm, arguments in self._token_gemm("fc2_dgrad", groups, dy, probs, fc2):
             arguments.row_matrix(aligned(h), PATCH_ROWS, self.halves)
             arguments.row_matrix(dh, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
             arguments.fields((probs, partials), "i5f", rows, *self.activation_fields)
-            self._launch_token_gemm("fc2_dgrad", dy, probs, term, arguments)
-
+            self._launch_persistent(gemm, arguments)
         summing = kernel.probs_grad(probs.dtype)
         arguments = Arguments().fields((groups.plan, partials, dp), "ii", num_partials, rows)
         self._launch(summing, _ceil_div(rows, summing.threads), arguments)
         return dh, a, dp
 
     def wgrad(
-        self,
-        groups: PlannedGroups,
-        grad_output: Tensor | Gathered,
-        inputs: Tensor | Gathered,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
+        self, groups: PlannedGroups, operands: WgradOperands, into: ProjectionDestinations
     ) -> None:
-        name = "fc1_wgrad" if bias_scale is None else "fc2_wgrad"
-        self._wgrad(name, groups, grad_output, inputs, bias_scale, weight, bias)
-
-    def narrow(self, groups: PlannedGroups, rows: Tensor | Gathered, factor: Tensor) -> Tensor:
-        projection: Projection = Projection(aligned(factor), None)
-        return self._linear("narrow", groups, rows, None, projection, None, factor.shape[1])
-
-    def narrow_wgrad(
-        self, groups: PlannedGroups, narrow: Tensor, wide: Tensor | Gathered
-    ) -> Tensor:
-        shape = (self.problem.num_experts, narrow.shape[1], wide.shape[1])
-        out = narrow.new_empty(shape, dtype=torch.float32)
-        self._wgrad("narrow_wgrad", groups, narrow, wide, None, Destination(out, False), None)
-        return out
-
-    def _wgrad(
-        self,
-        name: str,
-        groups: PlannedGroups,
-        grad_output: Tensor | Gathered,
-        inputs: Tensor | Gathered,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
-    ) -> None:
+        name, grad_output, inputs, bias_scale = operands
         if not inputs.shape[0]:
-            wgrad_of_no_rows(weight, bias)
+            wgrad_of_no_rows(*into)
             return
-        tile = self._tiles[name]
-        adds = [destination is None or destination.accumulate for destination in (weight, bias)]
-        with Writable(weight, bias) as (dw, db):
-            arguments = self._arguments(tile, grad_output, inputs)
-            arguments.expert_matrices(dw, PATCH_ROWS)
+        adds = into.adds
+        with Writable(into) as (dw, db):
+            arguments = self._arguments(name, grad_output, inputs).expert_matrices(dw, PATCH_ROWS)
             # A `Schedule` is padded to its pointer's alignment.
             arguments.gemm_fields(db, groups.plan, "iii4xi", *self._schedules[name], all(adds))
             arguments.fields((bias_scale,), "ii", *adds)
             dtypes = [slots.base.dtype for slots in (dw, db) if slots]
-            scale = _dtype_of(bias_scale)
-            gathers = isinstance(grad_output, Gathered) or isinstance(inputs, Gathered)
-            gemm = kernel.weight_gemm(
-                name, tile, self.problem.dtype, scale, dtypes[0], dtypes[-1], gathers
-            )
+            gathers = type(grad_output) is Gathered or type(inputs) is Gathered
+            gemm = self._wgrad_kernel(name, _dtype_of(bias_scale), dtypes[0], dtypes[-1], gathers)
             self._launch_persistent(gemm, arguments)
 
     def _linear(
-        self,
-        name: str,
-        groups: PlannedGroups,
-        left: Tensor | Gathered,
-        probs: Tensor | None,
-        projection: Projection,
-        term: LowRankTerm | None,
-        columns: int | None = None,
+        self, name: str, groups: PlannedGroups, x: PlainRows, probs: Tensor | None, right: Prepared
     ) -> Tensor:
-        rows, (like, _) = left.shape[0], tokens_and_source(left)
-        out = like.new_empty(rows, columns or self.problem.hidden_size)
-        for slab, weights in slabs(self, groups, rows, projection):
-            arguments = self._token_gemm(name, slab, left, weights, term)
+        rows, (like, _) = x.shape[0], tokens_and_source(x)
+        width = len(right.weight[0]) if name == "narrow" else self.problem.hidden_size
+        out = like.new_empty(rows, width)
+        for gemm, arguments in self._token_gemm(name, groups, x, probs, right):
             arguments.row_matrix(out, PATCH_ROWS).fields((probs,), "i", rows)
-            self._launch_token_gemm(name, left, probs, term, arguments)
+            self._launch_persistent(gemm, arguments)
         return out
+
+    def _token_gemm(
+        self, name: str, groups: PlannedGroups, x: PlainRows, probs: Tensor | None, right: Prepared
+    ) -> Iterator[tuple[Kernel, Arguments]]:
+        """For each launch, the kernel and its `TokenGemm`, to which the caller adds the rest."""
+        weight, bias, term = right
+        gemm = self._token_kernel(name, _dtype_of(probs), type(x) is Gathered, term is not None)
+        for slab, weights in slabs(self, groups, x.shape[0], weight):
+            arguments = self._arguments(name, x).expert_matrices(weight_slots(weights), BOX)
+            arguments.gemm_fields(bias_slots(bias), slab.plan, "iii", *self._schedules[name])
+            if term is not None:
+                factors = weight_slots(aligned(term.factor))
+                arguments.row_matrix(aligned(term.rows), BOX).expert_matrices(factors, BOX)
+            yield gemm, arguments
 
     def _launch_move(self, name: str, given: Tensor, slots: Tensor, moved: Tensor) -> None:
         mover = kernel.move(name, given.dtype)
@@ -228,45 +179,12 @@ class CudaKernels(Unquantised, Sorter):
         sorter = kernel.sort(name, _dtype_of(operands.by_row))
         self._launch(sorter, sizes.chunks, Arguments().fields(operands, "iiiii", *sizes))
 
-    def _arguments(self, tile: Tile, *operands: Tensor | Gathered) -> Arguments:
-        arguments = Arguments(self.driver if tile.uses_tma else None)
+    def _arguments(self, name: str, *operands: PlainRows) -> Arguments:
+        arguments = Arguments(self.driver if self._tiles[name].uses_tma else None)
         for operand in operands:
             matrix, source = tokens_and_source(operand)
-            arguments.row_matrix(aligned(matrix), BOX, source=source)
+            arguments.row_matrix(aligned(matrix), BOX, 1, source)
         return arguments
-
-    def _token_gemm(
-        self,
-        name: str,
-        groups: PlannedGroups,
-        left: Tensor | Gathered,
-        projection: Projection,
-        term: LowRankTerm | None,
-    ) -> Arguments:
-        """Arguments that begin with a `TokenGemm`."""
-        weights, biases = weight_slots(projection), bias_slots(projection)
-        arguments = self._arguments(self._tiles[name], left).expert_matrices(weights, BOX)
-        arguments.gemm_fields(biases, groups.plan, "iii", *self._schedules[name])
-        if term is not None:
-            factors = weight_slots(Projection(aligned(term.factor), None))
-            arguments.row_matrix(aligned(term.rows), BOX).expert_matrices(factors, BOX)
-        return arguments
-
-    def _launch_token_gemm(
-        self,
-        name: str,
-        left: Tensor | Gathered,
-        probs: Tensor | None,
-        term: LowRankTerm | None,
-        arguments: Arguments,
-    ) -> None:
-        form = isinstance(left, Gathered), term is not None
-        key = name, (scale := _dtype_of(probs)), form
-        if (gemm := self._token_gemms.get(key)) is None:
-            dtype, activation = self.problem.dtype, self.problem.activation
-            gemm = kernel.token_gemm(name, self._tiles[name], dtype, scale, activation, *form)
-            self._token_gemms[key] = gemm
-        self._launch_persistent(gemm, arguments)
 
     def _launch_persistent(self, gemm: Kernel, arguments: Arguments) -> None:
         self._launch(gemm, max(self.num_sms // gemm.cluster, 1) * gemm.cluster, arguments)
@@ -274,6 +192,11 @@ class CudaKernels(Unquantised, Sorter):
     def _launch(self, launched: Kernel, blocks: int, arguments: Arguments) -> None:
         """The one place where kernels start."""
         self.driver.launch(launched, blocks, arguments.packed())
+
+
+def _cached(make: Callable[..., Kernel], tiles: dict[str, Tile], *fixed: object) -> Callable:
+    """By the GEMM's name and the remaining arguments, because a tile is slow to hash."""
+    return functools.cache(lambda name, *form: make(name, tiles[name], *fixed, *form))
 
 
 def _dtype_of(probs: Tensor | None) -> torch.dtype:

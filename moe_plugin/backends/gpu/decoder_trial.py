@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import Problem, Projection, WeightUse
+from moe_plugin.backends.interface import Prepared, Problem, WeightUse
 from moe_plugin.backends.random_weights import expanded, random_stored
 from moe_plugin.backends.storage import Packed, StoredWeight
 from moe_plugin.backends.torch.decoding import decoded_expert
@@ -36,8 +36,7 @@ def difference_in_decoding(kernels: Any, counts: Sequence[int]) -> str:
         expanded(problem, False, stored),
     )
     in_slabs, at_once = (
-        kernels.fc2_forward(groups, a, probs, Projection(each.to(problem.device), None))
-        for each in weights
+        kernels.fc2_forward(groups, a, probs, Prepared(each.to(problem.device))) for each in weights
     )
     return "" if in_slabs.equal(at_once) else "a GEMM over slabs differs from one over all experts"
 

@@ -9,12 +9,12 @@ no two streams ever share it, and it can be captured in a CUDA graph.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.interface import G, Groups, Problem, Projection
+from moe_plugin.backends.interface import ExpertTensors, G, Groups, Problem
 from moe_plugin.backends.storage import StoredWeight
 
 G_co = TypeVar("G_co", bound=Groups, covariant=True)
@@ -38,14 +38,14 @@ class SlabKernels(Protocol[G_co]):
 
 
 def slabs(
-    kernels: SlabKernels[G], groups: G, num_rows: int, projection: Projection[Any]
-) -> Iterable[tuple[G, Projection]]:
+    kernels: SlabKernels[G], groups: G, num_rows: int, weight: ExpertTensors | StoredWeight
+) -> Iterable[tuple[G, ExpertTensors]]:
     """The plan and the weights for each launch of a GEMM. An ordinary weight takes one launch."""
     if not num_rows:
         return ()
-    if not isinstance(projection.weight, StoredWeight):
-        return ((groups, projection),)
-    return _decoded_slabs(kernels, groups, num_rows, projection)
+    if not isinstance(weight, StoredWeight):
+        return ((groups, weight),)
+    return _decoded_slabs(kernels, groups, num_rows, weight)
 
 
 def experts_in_slab(num_experts: int, expert_bytes: int, buffer_bytes: int) -> int:
@@ -55,17 +55,15 @@ def experts_in_slab(num_experts: int, expert_bytes: int, buffer_bytes: int) -> i
 
 
 def _decoded_slabs(
-    kernels: SlabKernels[G], groups: G, num_rows: int, projection: Projection[StoredWeight]
-) -> Iterator[tuple[G, Projection]]:
-    problem, weight = kernels.problem, projection.weight
-    num_experts, (rows, columns) = problem.num_experts, weight.layout.shape
-    size = experts_in_slab(
-        num_experts, rows * columns * problem.dtype.itemsize, kernels.buffer_bytes
-    )
+    kernels: SlabKernels[G], groups: G, num_rows: int, weight: StoredWeight
+) -> Iterator[tuple[G, ExpertTensors]]:
+    problem, (rows, columns) = kernels.problem, weight.layout.shape
+    num_experts, expert_bytes = problem.num_experts, rows * columns * problem.dtype.itemsize
+    size = experts_in_slab(num_experts, expert_bytes, kernels.buffer_bytes)
     buffer = torch.empty(size, rows, columns, dtype=problem.dtype, device=problem.device)
     if size == num_experts:
         kernels.decode(weight, groups.counts, range(num_experts), buffer)
-        yield groups, Projection(buffer, projection.bias)
+        yield groups, buffer
         return
     # Expert e lies at e % size, so one table of addresses serves every slab.
     places = buffer.unbind()
@@ -73,4 +71,4 @@ def _decoded_slabs(
     for first in range(0, num_experts, size):
         experts = range(first, min(first + size, num_experts))
         kernels.decode(weight, groups.counts, experts, buffer)
-        yield kernels.group(groups.counts, num_rows, experts), Projection(in_turn, projection.bias)
+        yield kernels.group(groups.counts, num_rows, experts), in_turn

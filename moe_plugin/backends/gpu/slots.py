@@ -4,13 +4,13 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu import capture
-from moe_plugin.backends.interface import Destination, ExpertTensors, Projection
+from moe_plugin.backends.interface import ExpertTensors, ProjectionDestinations
 
 ALIGNMENT = 16  # bytes, for TMA and for vector loads
 # What a tensor map can express.
@@ -32,6 +32,7 @@ class Slots(NamedTuple):
     coordinates: Tensor
     step: int
     extent: int
+    is_copy: bool = False  # of tensors that the kernels cannot reach
 
 
 # The fields of `Slots` after its base, and whether a tensor map can express them.
@@ -57,48 +58,28 @@ def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
     return Slots(base, distances, coordinates, step, extent) if contiguous and reachable else None
 
 
-def weight_slots(projection: Projection) -> Slots:
-    return _readable(projection.weight, matrices=True)
+def weight_slots(weight: ExpertTensors) -> Slots:
+    return locate(weight, matrices=True) or _of_copy(weight, matrices=True)
 
 
-def bias_slots(projection: Projection[Any]) -> Slots | None:
-    return None if projection.bias is None else _readable(projection.bias, matrices=False)
-
-
-def _readable(tensors: ExpertTensors, matrices: bool) -> Slots:
-    """The tensors' slots or, if kernels cannot reach them, those of a copy."""
-    slots = locate(tensors, matrices) or locate(_staged(tensors), matrices)
-    assert slots is not None, "a fresh stacked tensor is contiguous and aligned"
-    return slots
+def bias_slots(bias: ExpertTensors | None) -> Slots | None:
+    return None if bias is None else locate(bias, matrices=False) or _of_copy(bias, matrices=False)
 
 
 class Writable:
-    """Gives a wgrad the slots of its weight and its bias destinations.
+    """Gives a wgrad the slots of its destinations, or of copies that it writes back on exit."""
 
-    If kernels cannot reach one, they get a copy, which is written back on the way out.
-    """
-
-    def __init__(self, weight: Destination | None, bias: Destination | None) -> None:
-        self._copies: list[tuple[ExpertTensors, Tensor]] = []
-        self._slots = (
-            weight and self._locate(weight.tensors, matrices=True),
-            bias and self._locate(bias.tensors, matrices=False),
-        )
+    def __init__(self, into: ProjectionDestinations) -> None:
+        weight, bias = self._into = into
+        self._slots = weight and weight_slots(weight.tensors), bias and bias_slots(bias.tensors)
 
     def __enter__(self) -> tuple[Slots | None, Slots | None]:
         return self._slots
 
     def __exit__(self, error: object, *_: object) -> None:
-        if error is None:
-            for tensors, copy in self._copies:
-                torch._foreach_copy_(list(tensors), list(copy))
-
-    def _locate(self, tensors: ExpertTensors, matrices: bool) -> Slots | None:
-        if slots := locate(tensors, matrices):
-            return slots
-        copy = _staged(tensors)
-        self._copies.append((tensors, copy))
-        return locate(copy, matrices)
+        for destination, slots in zip(self._into, self._slots, strict=True):
+            if destination and slots and slots.is_copy and error is None:
+                torch._foreach_copy_(list(destination.tensors), list(slots.base))
 
 
 # Keyed by distances, not addresses: a stacked tensor needs no upload wherever it is allocated,
@@ -144,10 +125,12 @@ def _new_tables(distances: Sequence[int], device: torch.device) -> _Tables:
     )
 
 
-def _staged(tensors: ExpertTensors) -> Tensor:
+def _of_copy(tensors: ExpertTensors, matrices: bool) -> Slots:
     warnings.warn(
         "Expert parameters or their main_grad are not contiguous and 16-byte aligned, so they "
         "are copied at every call. Results are right, but slower.",
         stacklevel=1,
     )
-    return torch.stack(tuple(tensors)).contiguous()
+    slots = locate(torch.stack(tuple(tensors)).contiguous(), matrices)
+    assert slots is not None, "a fresh stacked tensor is contiguous and aligned"
+    return slots._replace(is_copy=True)

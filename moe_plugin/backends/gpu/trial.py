@@ -12,10 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin.backends import step
-from moe_plugin.backends.engine import Destinations, Engine, ProjectionDestinations, Request, Wanted
+from moe_plugin.backends.engine import Destinations, Engine, Request, Wanted
 from moe_plugin.backends.fp8 import BLOCK
 from moe_plugin.backends.gpu.decoder_trial import difference_in_decoding
-from moe_plugin.backends.interface import AnyKernels, Destination, Mover, Projection, Weights
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Destination,
+    Mover,
+    Projection,
+    ProjectionDestinations,
+    Weights,
+)
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels

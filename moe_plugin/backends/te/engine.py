@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from moe_plugin.backends.engine import (
-    Destinations,
-    Dgrads,
+from moe_plugin.backends.engine import Destinations, Dgrads, Request, Saved, sorted_copy
+from moe_plugin.backends.interface import (
+    AnyKernels,
+    Mover,
+    Problem,
+    Projection,
     ProjectionDestinations,
-    Request,
-    Saved,
-    sorted_copy,
 )
-from moe_plugin.backends.interface import AnyKernels, Mover, Problem, Projection
 from moe_plugin.backends.preparation import in_dtype
 from moe_plugin.backends.rows import Gathered, GroupedTensor
 from moe_plugin.backends.te.gradients import Remainder

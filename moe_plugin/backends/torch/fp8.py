@@ -11,16 +11,16 @@ from torch import Tensor
 from moe_plugin.backends.engine import sorted_copy
 from moe_plugin.backends.fp8 import QuantisedTensor
 from moe_plugin.backends.interface import (
-    Destination,
     ExpertTensors,
-    LowRankTerm,
+    Prepared,
     Problem,
-    Projection,
+    ProjectionDestinations,
     WeightUse,
+    WgradOperands,
     stacked,
 )
 from moe_plugin.backends.preparation import for_kernels
-from moe_plugin.backends.rows import Gathered, GroupedTensor
+from moe_plugin.backends.rows import GroupedTensor, PlainRows
 from moe_plugin.backends.torch.blocks import (
     cut_into_blocks,
     dequantised,
@@ -30,6 +30,8 @@ from moe_plugin.backends.torch.blocks import (
 )
 from moe_plugin.backends.torch.kernels import HostGroups, TorchKernels
 from moe_plugin.backends.torch.mover import TorchMover
+
+Blocks = Prepared[QuantisedTensor]
 
 
 class TorchFp8Kernels(TorchMover):
@@ -52,7 +54,7 @@ class TorchFp8Kernels(TorchMover):
     def prepare_rows(
         self,
         groups: HostGroups,
-        rows: Tensor | Gathered,
+        rows: PlainRows,
         gradient: bool,
         wgrad: bool,
         rowwise: bool = True,
@@ -76,12 +78,7 @@ class TorchFp8Kernels(TorchMover):
         return quantised(blocks, torch.float8_e4m3fn, square=True)
 
     def fc1_forward(
-        self,
-        groups: HostGroups,
-        x: GroupedTensor,
-        probs: Tensor,
-        fc1: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, x: GroupedTensor, probs: Tensor, fc1: Blocks
     ) -> tuple[Tensor, GroupedTensor]:
         rows = _rows(groups, x, self.problem.hidden_size)
         h = self.plain.preactivation(groups, rows, self._dequantised(fc1, is_fc1=True))
@@ -90,24 +87,13 @@ class TorchFp8Kernels(TorchMover):
         return h, self.prepare_rows(groups, a, gradient=False, wgrad=False)
 
     def fc2_forward(
-        self,
-        groups: HostGroups,
-        a: GroupedTensor,
-        probs: Tensor,
-        fc2: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, a: GroupedTensor, probs: Tensor, fc2: Blocks
     ) -> Tensor:
         rows = _rows(groups, a, self.problem.ffn_hidden_size)
         return self.plain.fc2_forward(groups, rows, probs, self._dequantised(fc2, is_fc1=False))
 
     def fc2_dgrad(
-        self,
-        groups: HostGroups,
-        dy: GroupedTensor,
-        h: Tensor,
-        probs: Tensor,
-        fc2: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, dy: GroupedTensor, h: Tensor, probs: Tensor, fc2: Blocks
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         rows, unbiased = _rows(groups, dy, self.problem.hidden_size), fc2._replace(bias=None)
         dh, a, dp = self.plain.fc2_dgrad(
@@ -122,39 +108,27 @@ class TorchFp8Kernels(TorchMover):
             dp.to(probs.dtype),
         )
 
-    def fc1_dgrad(
-        self,
-        groups: HostGroups,
-        dh: GroupedTensor,
-        fc1: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
-    ) -> Tensor:
+    def fc1_dgrad(self, groups: HostGroups, dh: GroupedTensor, fc1: Blocks) -> Tensor:
         rows = _rows(groups, dh, self.halves * self.problem.ffn_hidden_size)
         return self.plain.fc1_dgrad(groups, rows, self._dequantised(fc1, is_fc1=True))
 
     def wgrad(
-        self,
-        groups: HostGroups,
-        grad_output: GroupedTensor,
-        inputs: GroupedTensor,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
+        self, groups: HostGroups, operands: WgradOperands, into: ProjectionDestinations
     ) -> None:
-        if weight is not None:
-            out, in_ = weight.tensors[0].shape
-            operands = _columns(groups, grad_output, out), _columns(groups, inputs, in_)
-            self.plain.wgrad(groups, *operands, None, weight, None)
-        if bias is not None:
-            original = grad_output.original
-            assert isinstance(original, Tensor)
-            self.plain.wgrad(groups, original, original, bias_scale, None, bias)
+        name, grad_output, inputs, _ = operands
+        if into.weight is not None:
+            out, in_ = into.weight.tensors[0].shape
+            left, right = _columns(groups, grad_output, out), _columns(groups, inputs, in_)
+            self.plain.wgrad(groups, WgradOperands(name, left, right), into._replace(bias=None))
+        if into.bias is not None:
+            unquantised = operands._replace(grad_output=grad_output.original)
+            self.plain.wgrad(groups, unquantised, into._replace(weight=None))
 
-    def _dequantised(self, projection: Projection[QuantisedTensor], is_fc1: bool) -> Projection:
+    def _dequantised(self, projection: Blocks, is_fc1: bool) -> Prepared:
         out, in_ = self.problem.weight_shapes()[not is_fc1]
         sizes = self._row_groups(is_fc1)
         rows = joined(dequantised(projection.weight), sizes, sum(sizes), in_)
-        return Projection(rows.view(-1, out, in_), projection.bias)
+        return Prepared(rows.view(-1, out, in_), projection.bias)
 
     def _row_groups(self, is_fc1: bool) -> list[int]:
         """Each expert's gate, up or down projection starts a new block."""

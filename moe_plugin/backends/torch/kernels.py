@@ -5,7 +5,7 @@ It slices rows on the host, so counts that live on a GPU cost one synchronisatio
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_plugin.backends.engine import check_counts
 from moe_plugin.backends.interface import (
-    Destination,
     ExpertTensors,
-    LowRankTerm,
+    Prepared,
     Problem,
-    Projection,
+    ProjectionDestinations,
+    WgradOperands,
 )
-from moe_plugin.backends.preparation import PreparedWeight, Unquantised
+from moe_plugin.backends.preparation import Unquantised
 from moe_plugin.backends.storage import StoredWeight
 from moe_plugin.backends.torch import onednn
 from moe_plugin.backends.torch.activations import activate, activate_with_grad
@@ -66,21 +66,14 @@ class TorchKernels(Unquantised, TorchMover):
         return HostGroups(counts, sizes, num_rows)
 
     def fc1_forward(
-        self,
-        groups: HostGroups,
-        x: Tensor,
-        probs: Tensor,
-        fc1: Projection,
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, x: Tensor, probs: Tensor, fc1: Prepared
     ) -> tuple[Tensor, Tensor]:
-        h = self.preactivation(groups, x, fc1, term)
+        h = self.preactivation(groups, x, fc1)
         return h.to(self.dtype), self.weighted_activation(h, probs)
 
-    def preactivation(
-        self, groups: HostGroups, x: Tensor, fc1: Projection, term: LowRankTerm | None = None
-    ) -> Tensor:
+    def preactivation(self, groups: HostGroups, x: Tensor, fc1: Prepared) -> Tensor:
         """h, not yet rounded."""
-        h = self._grouped_matmul(groups, x, fc1.weight, transpose=True, term=term)
+        h = self._grouped_matmul(groups, x, fc1, transpose=True)
         if fc1.bias is not None:
             for h_e, bias in zip(groups.split(h), fc1.bias, strict=True):
                 h_e.add_(bias)
@@ -92,15 +85,8 @@ class TorchKernels(Unquantised, TorchMover):
             torch.mul(activate(h_i, self.activation), p_i, out=a_i)
         return a
 
-    def fc2_forward(
-        self,
-        groups: HostGroups,
-        a: Tensor,
-        probs: Tensor,
-        fc2: Projection,
-        term: LowRankTerm | None = None,
-    ) -> Tensor:
-        y = self._grouped_matmul(groups, a, fc2.weight, transpose=True, term=term)
+    def fc2_forward(self, groups: HostGroups, a: Tensor, probs: Tensor, fc2: Prepared) -> Tensor:
+        y = self._grouped_matmul(groups, a, fc2, transpose=True)
         if fc2.bias is not None:
             p = groups.split(self._column(probs))
             for y_e, p_e, bias in zip(groups.split(y), p, fc2.bias, strict=True):
@@ -108,15 +94,9 @@ class TorchKernels(Unquantised, TorchMover):
         return y.to(self.dtype)
 
     def fc2_dgrad(
-        self,
-        groups: HostGroups,
-        dy: Tensor,
-        h: Tensor,
-        probs: Tensor,
-        fc2: Projection,
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, dy: Tensor, h: Tensor, probs: Tensor, fc2: Prepared
     ) -> tuple[Tensor, Tensor, Tensor]:
-        g = self._grouped_matmul(groups, dy, fc2.weight, transpose=False, term=term)
+        g = self._grouped_matmul(groups, dy, fc2, transpose=False)
         dh, dp = on_huge_pages(torch.empty_like(h)), g.new_empty(len(g))
         a = g if g.dtype == self.dtype else h.new_empty(g.shape)  # each block of g is used up first
         for g_i, h_i, p_i, dh_i, a_i, dp_i in _blocks(g, h, self._column(probs), dh, a, dp):
@@ -132,22 +112,13 @@ class TorchKernels(Unquantised, TorchMover):
         for dp_e, dy_e, bias in zip(groups.split(dp), groups.split(dy), b2, strict=True):
             dp_e.addmv_(dy_e.to(self.sum_dtype), bias.to(self.sum_dtype))
 
-    def fc1_dgrad(
-        self, groups: HostGroups, dh: Tensor, fc1: Projection, term: LowRankTerm | None = None
-    ) -> Tensor:
-        return self._grouped_matmul(groups, dh, fc1.weight, transpose=False, term=term).to(
-            self.dtype
-        )
+    def fc1_dgrad(self, groups: HostGroups, dh: Tensor, fc1: Prepared) -> Tensor:
+        return self._grouped_matmul(groups, dh, fc1, transpose=False).to(self.dtype)
 
     def wgrad(
-        self,
-        groups: HostGroups,
-        grad_output: Tensor,
-        inputs: Tensor,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
+        self, groups: HostGroups, operands: WgradOperands, into: ProjectionDestinations
     ) -> None:
+        (_, grad_output, inputs, bias_scale), (weight, bias) = operands, into
         grads = groups.split(grad_output)
         if weight is not None:
             outs, lefts, rights = weight.tensors, grads, groups.split(inputs)
@@ -168,26 +139,16 @@ class TorchKernels(Unquantised, TorchMover):
                 self._matmul(scale_e.T, grad.to(self.sum_dtype), out[None], bias.accumulate)
 
     def narrow(self, groups: HostGroups, rows: Tensor, factor: Tensor) -> Tensor:
-        return self._grouped_matmul(groups, rows, factor, transpose=True).to(self.dtype)
-
-    def narrow_wgrad(self, groups: HostGroups, narrow: Tensor, wide: Tensor) -> Tensor:
-        shape = len(groups.sizes), narrow.shape[1], wide.shape[1]
-        sums = wide.new_empty(shape, dtype=self.sum_dtype)
-        self.wgrad(groups, narrow, wide, None, Destination(sums, accumulate=False), None)
-        return sums
+        return self._grouped_matmul(groups, rows, Prepared(factor), transpose=True).to(self.dtype)
 
     def _column(self, values: Tensor) -> Tensor:
         return values.to(self.sum_dtype)[:, None]
 
     def _grouped_matmul(
-        self,
-        groups: HostGroups,
-        rows: Tensor,
-        weights: PreparedWeight,
-        transpose: bool,
-        term: LowRankTerm | None = None,
+        self, groups: HostGroups, rows: Tensor, right: Prepared[Any], transpose: bool
     ) -> Tensor:
         """Each expert's rows times its weight, not yet rounded, with zeros in padding rows."""
+        weights, _, term = right
         shape = weights.layout.shape if isinstance(weights, StoredWeight) else weights[0].shape
         width = shape[0 if transpose else 1]
         out = on_huge_pages(rows.new_empty((groups.num_rows, width), dtype=self.sum_dtype))
@@ -203,7 +164,7 @@ class TorchKernels(Unquantised, TorchMover):
         if term is not None:
             factors = term.factor.mT if transpose else term.factor
             for rows_e, factor, out_e in zip(
-                groups.split(term.rows), factors, groups.split(out), strict=True
+                groups.split(term.rows), factors, outputs, strict=True
             ):
                 self._matmul(rows_e, factor, out_e, accumulate=True)
         return out

@@ -77,7 +77,7 @@ class Gemm(Kernel):
         """
         if slots is None or not self.tile.descriptors:
             return pointers(slots)
-        base, _, coordinates, step, extent = slots
+        base, _, coordinates, step, extent, _ = slots
         place = (base.dtype, base.shape, step, extent)
         return descriptors.of_experts(*place, self._halves, self._expert_block)(base), coordinates
 

@@ -6,30 +6,27 @@ from torch import Tensor
 from moe_plugin.backends.fp8 import BLOCK, QuantisedTensor, blocks_in
 from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
 from moe_plugin.backends.interface import (
-    Destination,
     ExpertTensors,
-    LowRankTerm,
-    Projection,
+    Prepared,
+    ProjectionDestinations,
     WeightUse,
+    WgradOperands,
 )
 from moe_plugin.backends.preparation import for_kernels
-from moe_plugin.backends.rows import Gathered, GroupedTensor
+from moe_plugin.backends.rows import Gathered, GroupedTensor, PlainRows
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.bindings import Fp8Bindings
-from moe_plugin.backends.triton.kernel import pointers
+from moe_plugin.backends.triton.kernel import Gemm, pointers
 from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
+
+Blocks = Prepared[QuantisedTensor]
 
 
 class TritonFp8Kernels(Launcher[Fp8Bindings]):
     bind = Fp8Bindings
 
     def prepare_rows(
-        self,
-        groups: DeviceGroups,
-        rows: Tensor | Gathered,
-        gradient: bool,
-        wgrad: bool,
-        rowwise: bool = True,
+        self, groups: DeviceGroups, rows: PlainRows, gradient: bool, wgrad: bool, rowwise: bool
     ) -> GroupedTensor:
         (matrix, source), width = located(rows), rows.shape[1]
         by_row = self._empty(groups, width, gradient) if rowwise else None
@@ -47,8 +44,8 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         self, weight: ExpertTensors, use: WeightUse, into: QuantisedTensor | None = None
     ) -> QuantisedTensor:
         halves, transpose = self.bound.halves if use.is_fc1 else 1, use.is_dgrad
-        projection: Projection = Projection(for_kernels(weight, self.problem, use), None)
-        slots, experts = weight_slots(projection), self.problem.num_experts
+        slots = weight_slots(for_kernels(weight, self.problem, use))
+        experts = self.problem.num_experts
         out, in_ = slots.base.shape[-2] // halves, slots.base.shape[-1]
         grid = (experts * halves * blocks_in(out), 1, blocks_in(in_))
         if transpose:
@@ -60,12 +57,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         return blocks
 
     def fc1_forward(
-        self,
-        groups: DeviceGroups,
-        x: GroupedTensor,
-        probs: Tensor,
-        fc1: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: DeviceGroups, x: GroupedTensor, probs: Tensor, fc1: Blocks
     ) -> tuple[Tensor, GroupedTensor]:
         width, halves = self.bound.width, self.bound.halves
         h = probs.new_empty(groups.num_rows, halves * width, dtype=self.problem.dtype)
@@ -75,38 +67,21 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
                 self.bound.fc1_forward,
                 *(groups.row_tiles, *_operands(x.rowwise)),
                 *_operands(fc1.weight),
-                *(aligned(probs), *pointers(bias_slots(fc1))),
+                *(aligned(probs), *pointers(bias_slots(fc1.bias))),
                 *(h, h[:, width:] if halves == 2 else None, *_operands(a)),
             )
         return h, _grouped(groups, a, None, None)
 
     def fc2_forward(
-        self,
-        groups: DeviceGroups,
-        a: GroupedTensor,
-        probs: Tensor,
-        fc2: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: DeviceGroups, a: GroupedTensor, probs: Tensor, fc2: Blocks
     ) -> Tensor:
-        return self._linear(groups, a, aligned(probs), fc2, forward=True)
+        return self._linear(self.bound.fc2_forward, groups, a, aligned(probs), fc2)
 
-    def fc1_dgrad(
-        self,
-        groups: DeviceGroups,
-        dh: GroupedTensor,
-        fc1: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
-    ) -> Tensor:
-        return self._linear(groups, dh, None, Projection(fc1.weight, None), forward=False)
+    def fc1_dgrad(self, groups: DeviceGroups, dh: GroupedTensor, fc1: Blocks) -> Tensor:
+        return self._linear(self.bound.fc1_dgrad, groups, dh, None, fc1)
 
     def fc2_dgrad(
-        self,
-        groups: DeviceGroups,
-        dy: GroupedTensor,
-        h: Tensor,
-        probs: Tensor,
-        fc2: Projection[QuantisedTensor],
-        term: LowRankTerm | None = None,
+        self, groups: DeviceGroups, dy: GroupedTensor, h: Tensor, probs: Tensor, fc2: Blocks
     ) -> tuple[GroupedTensor, GroupedTensor, Tensor]:
         width, halves, tile = self.bound.width, self.bound.halves, self.tiles.fc2_dgrad
         dh = _grouped(
@@ -128,31 +103,20 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
                 *_operands(a.columnwise, BLOCK // tile.slices),
                 *(dp_partials, groups.num_rows),
             )
-            self._finish_dp(groups, dp_partials, dy.original, fc2, dp)
+            self._finish_dp(groups, dp_partials, dy.original, bias_slots(fc2.bias), dp)
         return dh, a, dp
 
     def wgrad(
-        self,
-        groups: DeviceGroups,
-        grad_output: GroupedTensor,
-        inputs: GroupedTensor,
-        bias_scale: Tensor | None,
-        weight: Destination | None,
-        bias: Destination | None,
+        self, groups: DeviceGroups, operands: WgradOperands, into: ProjectionDestinations
     ) -> None:
-        left, right, either = grad_output.columnwise, inputs.columnwise, weight or bias
-        assert left is not None and right is not None and either is not None  # noqa: PT018
-        halves = left.data.shape[1]
-        gemm = self.bound.wgrad(
-            "fc1_wgrad" if bias_scale is None else "fc2_wgrad",
-            *(halves, len(either.tensors[0]) // halves, right.data.shape[2]),
-            weight is not None and weight.accumulate,
-            bias is not None and bias.accumulate,
-        )
+        name, grad_output, inputs, bias_scale = operands
+        left, right, either = grad_output.columnwise, inputs.columnwise, into.weight or into.bias
+        assert either is not None
+        halves, blocks = left.data.shape[1], right.data.shape[2]
+        gemm = self.bound.wgrad(name, halves, len(either.tensors[0]) // halves, blocks, *into.adds)
         scale = None if bias_scale is None else aligned(bias_scale)
-        unquantised = None if bias is None else grad_output.original
-        original = (None, None) if unquantised is None else located(unquantised)
-        with Writable(weight, bias) as (dw, db):
+        original = (None, None) if into.bias is None else located(grad_output.original)
+        with Writable(into) as (dw, db):
             self._launch_gemm(
                 gemm,
                 *(groups.largest_first, inputs.offsets, *_operands(left), *_operands(right)),
@@ -160,20 +124,14 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
             )
 
     def _linear(
-        self,
-        groups: DeviceGroups,
-        rows: GroupedTensor,
-        probs: Tensor | None,
-        projection: Projection[QuantisedTensor],
-        forward: bool,
+        self, gemm: Gemm, groups: DeviceGroups, x: GroupedTensor, probs: Tensor | None, w: Blocks
     ) -> Tensor:
         out = groups.offsets.new_empty(groups.num_rows, self.bound.hidden, dtype=self.problem.dtype)
         if groups.num_rows:
             self._launch_gemm(
-                self.bound.fc2_forward if forward else self.bound.fc1_dgrad,
-                *(groups.row_tiles, groups.offsets, *_operands(rows.rowwise)),
-                *_operands(projection.weight),
-                *(probs, *pointers(bias_slots(projection))),
+                gemm,
+                *(groups.row_tiles, groups.offsets, *_operands(x.rowwise), *_operands(w.weight)),
+                *(probs, *pointers(bias_slots(w.bias))),
                 *(out, out, groups.num_rows),  # the second stays a pointer
             )
         return out
@@ -209,7 +167,7 @@ def _grouped(
     groups: DeviceGroups,
     rowwise: QuantisedTensor | None,
     columnwise: QuantisedTensor | None,
-    original: Tensor | Gathered | None,
+    original: PlainRows | None,
 ) -> GroupedTensor:
     assert groups.tile_offsets is not None
     return GroupedTensor(groups.tile_offsets, rowwise, columnwise, original)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather
-from moe_plugin.backends.gpu.slots import aligned, bias_slots
+from moe_plugin.backends.gpu.slots import Slots, aligned
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
-from moe_plugin.backends.interface import Problem, Projection
-from moe_plugin.backends.rows import Gathered, tokens_and_source
+from moe_plugin.backends.interface import Problem
+from moe_plugin.backends.rows import PlainRows, tokens_and_source
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -33,7 +33,7 @@ class DeviceGroups:
     num_rows: int
 
 
-def located(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
+def located(rows: PlainRows) -> tuple[Tensor, Tensor | None]:
     matrix, source = tokens_and_source(rows)
     return aligned(matrix), source
 
@@ -84,11 +84,11 @@ class Launcher(Sorter, Generic[B]):
         self,
         groups: DeviceGroups,
         partials: Tensor,
-        dy: Tensor | Gathered | None,
-        fc2: Projection[Any],
+        dy: PlainRows | None,
+        b2: Slots | None,
         dp: Tensor,
     ) -> None:
-        rows, biases = (None, None) if dy is None else located(dy), pointers(bias_slots(fc2))
+        rows, biases = (None, None) if dy is None else located(dy), pointers(b2)
         args = (groups.row_tiles, groups.offsets, partials, *rows, *biases, dp, groups.num_rows)
         self.dispatch.launch(self.bound.probs_grad, groups.max_row_tiles, args)
 

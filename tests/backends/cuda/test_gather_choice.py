@@ -163,10 +163,10 @@ def test_with_lora_the_factors_are_timed_in_place_of_the_wgrads(monkeypatch):
 
 @pytest.mark.slow
 def test_a_fused_form_that_is_one_bit_off_is_not_timed(monkeypatch):
-    def one_bit_off(self, groups, grad_output, inputs, bias_scale, weight, bias):
-        wgrad(self, groups, grad_output, inputs, bias_scale, weight, bias)
-        if isinstance(inputs, Gathered):
-            weight.tensors.view(torch.int32)[-1, -1, -1] ^= 1
+    def one_bit_off(self, groups, operands, into):
+        wgrad(self, groups, operands, into)
+        if isinstance(operands.inputs, Gathered):
+            into.weight.tensors.view(torch.int32)[-1, -1, -1] ^= 1
 
     wgrad = CudaKernels.wgrad
     monkeypatch.setattr(CudaKernels, "wgrad", one_bit_off)

@@ -6,7 +6,7 @@ import torch
 from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.backends.cuda.kernel import kernels_of_a_step
 from moe_plugin.backends.cuda.tiles import built_in_tiles
-from moe_plugin.backends.interface import Projection
+from moe_plugin.backends.interface import Prepared
 from tests.emulator.device import Schedule
 from tests.emulator.gpu import emulated_gpu
 from tests.emulator.scenarios import (
@@ -161,7 +161,7 @@ def test_a_gemm_leaves_its_counter_ready_for_the_next(arch):
     with emulated_gpu(arch), poisoned_allocations():
         layer = make_layer("cuda", bias=False)
         batch, kernels = make_batch(layer, [130, 0, 3, 9]), engine_of(layer).kernels
-        groups, fc1 = kernels.group(batch.counts, 142), Projection(stacked(layer)["w1"], None)
+        groups, fc1 = kernels.group(batch.counts, 142), Prepared(stacked(layer)["w1"])
         first, second = (kernels.fc1_forward(groups, batch.x, batch.probs, fc1) for _ in range(2))
     assert torch.equal(first[0], second[0])
 

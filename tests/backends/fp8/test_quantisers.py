@@ -8,7 +8,7 @@ import torch
 from moe_plugin.backends import select_backend
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.fp8 import Recipe
-from moe_plugin.backends.interface import Problem, Projection, WeightUse
+from moe_plugin.backends.interface import Prepared, Problem, WeightUse
 from moe_plugin.backends.rows import buffers_of, for_wgrad
 from tests.support import fp8_oracle, te_source
 from tests.support.cases import DEVICE
@@ -99,7 +99,7 @@ def test_epilogues_quantise_as_a_separate_pass_would(backend):
     groups = kernels.group(torch.tensor(COUNTS), rows)
     dy = kernels.prepare_rows(groups, random(rows, WIDTH), gradient=True, wgrad=True, rowwise=True)
     weight = kernels.prepare_weight(random(4, WIDTH, WIDTH), WeightUse.FC2_DGRAD)
-    fc2 = Projection(weight, random(4, WIDTH))
+    fc2 = Prepared(weight, random(4, WIDTH))
     dh, _, _ = kernels.fc2_dgrad(groups, dy, random(rows, 2 * WIDTH), random(rows).abs(), fc2)
     for half, original in enumerate(dh.original.chunk(2, dim=1)):
         separate = kernels.prepare_rows(

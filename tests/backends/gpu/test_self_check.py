@@ -86,7 +86,7 @@ def test_one_lost_fragment_fails_in_fp8():
     class Losing(TorchFp8Kernels):
         def wgrad(self, *arguments):
             super().wgrad(*arguments)
-            arguments[-2].tensors[0, 16:32, :8] = 0
+            arguments[-1].weight.tensors[0, 16:32, :8] = 0
 
     assert re.match("dW2 differs .* in 2 patches", difference_in_kernels(Losing(FP8_PROBLEM)))
 

@@ -15,7 +15,7 @@ import torch
 
 from moe_plugin import GroupedMLP
 from moe_plugin.backends import shared_engine
-from moe_plugin.backends.interface import Projection
+from moe_plugin.backends.interface import Prepared
 from moe_plugin.bench.worker import Worker
 from scripts.host_time.idle_gpu import idle_driver_for_new_processes
 from tests.support.cases import engine_of
@@ -194,7 +194,7 @@ def test_the_benchmark_has_a_peer_that_goes_through_tritons_dispatch(outcomes):
 def in_worker_ptx_of_an_fp32_gemm():
     kernels = engine_of(GroupedMLP(1, 8, 8, backend="triton")).kernels
     groups, weight = kernels.group(torch.tensor([1]), 1), torch.empty(1, 16, 8)
-    kernels.fc1_dgrad(groups, torch.empty(1, 16), Projection(weight, None))
+    kernels.fc1_dgrad(groups, torch.empty(1, 16), Prepared(weight))
     return [*kernels.dispatch._forms.values()][-1].compiled.asm["ptx"]
 
 

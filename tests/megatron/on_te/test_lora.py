@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_plugin.backends.torch.kernels import TorchKernels
+from moe_plugin.backends.low_rank import LowRank
 from moe_plugin.errors import RunError, SettingError
 from moe_plugin.megatron import with_fused_experts
 from tests.megatron.on_te.test_bridge import published
@@ -254,9 +254,7 @@ def be_refused():
         assert {name.split(".")[3] for name in adapters_of(model)} == {"self_attention"}
     with (
         adapted(lora(), {"verify": 1}) as model,
-        mock.patch.object(
-            TorchKernels, "narrow_wgrad", lambda k, g, u, x: torch.zeros(4, 4, x.shape[1])
-        ),
+        mock.patch.object(LowRank, "_summed", lambda _, u, x, like: torch.zeros(4, 4, x.shape[1])),
         pytest.raises(RunError, match=r"decoder.layers.0 .* gradient of linear_fc1's LoRA A"),
     ):
         losses_of(model)
