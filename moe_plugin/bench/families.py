@@ -18,6 +18,7 @@ from moe_plugin.functional.reference import activate
 from moe_plugin.transformers import register
 from moe_plugin.transformers.activation import Match, match_activation
 from moe_plugin.transformers.coverage import NAME
+from moe_plugin.transformers.packed import matrices_shape
 
 _REMEDY = (
     "name a transformers folder, its config.json, a model on the Hugging Face Hub as OWNER/NAME, "
@@ -56,7 +57,7 @@ def read(name: str) -> Found:
 
 def shape_of(experts: Any, rows: int) -> Shape:
     """Experts that the plugin cannot run are refused, as they would be at their first call."""
-    count, hidden, width = _sizes(experts)
+    count, hidden, width = matrices_shape(experts, "down_proj")
     with torch.device("meta"):
         batch = torch.empty(1, hidden), torch.empty(1, 1, dtype=torch.long), torch.empty(1, 1)
     switched(experts, NAME).float()(*batch)
@@ -86,8 +87,37 @@ def experts_like(shape: Shape) -> Any:
     return Experts(SimpleNamespace(_experts_implementation="grouped_mm"))
 
 
+def meta_experts(shape: Shape, implementation: str) -> Any:
+    """Qwen3's class, or gpt-oss's with its transposed and interleaved weights."""
+    from transformers import AutoConfig
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    activation = shape.problem(torch.float32, torch.device("meta")).activation
+    kinds: dict[tuple[Activation, bool], tuple[str, Any]] = {
+        (Activation.named("swiglu"), False): ("qwen3_moe", Qwen3MoeExperts),
+        (Activation.named("quick_geglu", 7.0, 1.0), True): ("gpt_oss", GptOssExperts),
+    }
+    if (activation, shape.bias) not in kinds:
+        raise SettingError(
+            f"--mode lora runs plain SwiGLU experts and gpt-oss's, not {shape.activation} with "
+            f"clamp={shape.clamp} and bias={shape.bias}; give the sizes as --shape HxFxExR."
+        )
+    family, experts_class = kinds[activation, shape.bias]
+    config = AutoConfig.for_model(
+        family,
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.ffn_hidden_size,
+        moe_intermediate_size=shape.ffn_hidden_size,
+        num_local_experts=shape.num_experts,
+        experts_implementation=implementation,
+    )
+    with torch.device("meta"):
+        return experts_class(config)
+
+
 def activation_of(experts: Any) -> Match:
-    match = match_activation(experts, _sizes(experts)[2])
+    match = match_activation(experts, matrices_shape(experts, "down_proj")[2])
     assert match is not None, "the plugin has this activation"
     return match
 
@@ -98,11 +128,6 @@ def switched(experts: Any, implementation: str) -> Any:
     experts = copy.deepcopy(experts)
     experts.config._experts_implementation = implementation
     return experts
-
-
-def _sizes(experts: Any) -> torch.Size:
-    """E, H and F."""
-    return (experts.down_proj.mT if experts.is_transposed else experts.down_proj).shape
 
 
 def _config(name: str) -> Any:

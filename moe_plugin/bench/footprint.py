@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.autograd import DeviceType, profiler
 
+from moe_plugin.bench.results import current_device
+from moe_plugin.bench.timing import Step, unmarked
 from moe_plugin.functional import choice
 
 
@@ -33,6 +35,10 @@ def allocated(function: Callable[[], Any], device: torch.device) -> Allocated:
     changes.sort(key=lambda event: event.start_ns())
     levels = list(accumulate((event.nbytes() for event in changes), initial=0))
     return Allocated(levels[-1], max(levels))
+
+
+def peak_bytes(step: Step) -> int:
+    return allocated(lambda: step(unmarked), current_device()).peak
 
 
 def backend(function: Callable[[], Any]) -> str:

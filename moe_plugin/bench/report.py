@@ -76,13 +76,8 @@ def fp8_report(shapes: Mapping[str, Shape], results: Sequence[Result]) -> str:
     for name in shapes:
         times: dict[bool, list[float]] = {False: [], True: []}
         for r in results:
-            if (
-                r.shape == name
-                and r.ours
-                and r.counts != "skewed"
-                and r.step_ms
-                and not uses_grad(r.contestant)
-            ):
+            is_alike = r.shape == name and r.counts != "skewed" and not uses_grad(r.contestant)
+            if is_alike and r.ours and r.step_ms:
                 times[r.contestant.endswith(FP8_SUFFIX)].append(r.step_ms)
         if times[False] and times[True]:
             gains[name] = min(times[False]) / min(times[True])

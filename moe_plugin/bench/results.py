@@ -71,11 +71,11 @@ class Result:
     def ours(self) -> bool:
         return backend_of(self.contestant) in BACKEND_CHOICES
 
-    def record_step(self, timed: Timed, device: torch.device) -> None:
+    def record_step(self, timed: Timed) -> None:
         self.step_ms = timed.total_ms
         self.step_spread = (max(timed.totals) - min(timed.totals)) / timed.total_ms
         self.forward_ms = timed.lap_ms().get("forward")
-        if device.type == "cuda":
+        if torch.cuda.is_available():
             self.host_ms = statistics.median(timed.host)
 
     def record_flops(self, forward_flops: int) -> None:

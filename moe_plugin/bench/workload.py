@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_plugin.backends.engine import Destinations
 from moe_plugin.backends.interface import Destination, Projection, ProjectionDestinations, Weights
+from moe_plugin.bench.results import FP8_SUFFIX
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.worker import largest_of_ranks
 from moe_plugin.layer.grouped_mlp import GroupedMLP
@@ -68,6 +69,9 @@ class Workload:
 
     def counts(self, name: str, counts: Tensor) -> Counts:
         return Counts(name, counts.cpu(), counts.to(self.device))
+
+    def tolerance_for(self, contestant: str) -> float:
+        return FP8_TOLERANCE if contestant.endswith(FP8_SUFFIX) else TOLERANCES[self.dtype]
 
     def zero_grads(self) -> None:
         for grad in self.main_grads.values():

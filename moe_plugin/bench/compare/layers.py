@@ -13,6 +13,7 @@ from moe_plugin.bench.compare.case import Case, Results
 from moe_plugin.bench.contestants import stock
 from moe_plugin.bench.timing import Mark, unmarked
 from moe_plugin.transformers.coverage import NAME
+from moe_plugin.transformers.packed import weight_names
 
 _RESULT_NAMES = {
     "linear_fc1.weight": "dW1",
@@ -95,19 +96,14 @@ class TransformersWeights:
         self.parameters: dict[str, nn.Parameter] = {}  # by the family's names
         self.factors: dict[str, Factors] = {}
         self.leaves: dict[str, Tensor] = {}  # by the reference's names for their gradients
-        names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-        for number, (name, (weight, bias, factors)) in enumerate(
-            zip(names, case.weights, strict=True), 1
-        ):
+        projections = zip(weight_names(experts), case.weights, strict=True)
+        for number, (name, (weight, bias, factors)) in enumerate(projections, 1):
             self.parameters[name] = self._stored(f"dW{number}", weight)
             if bias is not None:
                 self.parameters[f"{name}_bias"] = self._stored(f"db{number}", bias)
             if factors is not None:
-                a, b = (
-                    self._stored(f"dA{number}", factors.a),
-                    self._stored(f"dB{number}", factors.b),
-                )
-                self.factors[name] = Factors(a, b)
+                a, b = f"dA{number}", f"dB{number}"
+                self.factors[name] = Factors(self._stored(a, factors.a), self._stored(b, factors.b))
 
     def in_our_order(self, name: str, gradient: Tensor) -> Tensor:
         gradient = gradient.mT if self._is_transposed(name) else gradient

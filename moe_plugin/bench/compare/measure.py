@@ -19,9 +19,10 @@ from moe_plugin.bench.compare.layers import InMegatron, InTransformers, Layer, T
 from moe_plugin.bench.compare.verdict import MEGATRON, TRANSFORMERS, Row, problems
 from moe_plugin.bench.contestants import optional, stock
 from moe_plugin.bench.model import Model, ModelChoice, read_model
+from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import FP8_SUFFIX, current_device, environment
-from moe_plugin.bench.timing import Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt, largest_of_ranks, world_size
+from moe_plugin.bench.timing import Step, unmarked
+from moe_plugin.bench.worker import largest_of_ranks, world_size
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.reference import Piece, differences
 from moe_plugin.layer.options import Options
@@ -117,33 +118,26 @@ def _measure(model: Model, request: Request) -> tuple[list[Row], list[str]]:
 
     _say("Computing the reference in float64")
     reference = case.reference()
-    rows, timed = [row for row, _ in entries], {}
+    builders = {str(row): build for row, build in entries}
+    rows, rounded = [row for row, _ in entries], Row("reference", "rounded to FP8", fp8=True)
     if case.fp8:
-        rows.append(Row("reference", "rounded to FP8", fp8=True))
-        _record_errors(rows[-1], reference, case.results_in_fp8())
+        _record_errors(rounded, reference, case.results_in_fp8())
 
-    def check(row: Row, build: Callable[[], Layer]) -> None:
-        layer = build()
+    def check(row: Row) -> dict[str, Step]:
+        _say(f"Checking {row}")
+        layer = builders[str(row)]()
         if row.is_ours:
             row.backend = footprint.backend(lambda: layer.step(unmarked))
         _record_errors(row, reference, layer.results())
         if world_size() == 1 or case.device.type == "cuda":  # gloo's threads free memory unseen
-            row.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), case.device).peak
-            row.kept_bytes = layer.kept_bytes()
-        timed[str(row)] = Timed(str(row), layer.step)
+            row.peak_bytes, row.kept_bytes = footprint.peak_bytes(layer.step), layer.kept_bytes()
+        return {"step": layer.step}
 
-    for row, build in entries:
-        _say(f"Checking {row}")
-        row.failure = attempt(str(row), functools.partial(check, row, build))
+    race = Race(str).enter(rows, check)
     reference.clear()
     _say("Timing the layers in turns")
-    time_in_turns([*timed.values()], request.repeats, case.device)
-    for row in rows:
-        if clock := timed.get(str(row)):
-            row.failure = clock.failure
-            if row.failure is None:
-                row.forward_ms, row.step_ms = clock.lap_ms()["forward"], clock.total_ms
-    return rows, left_out
+    race.run(request.repeats)
+    return [*rows, rounded] if case.fp8 else rows, left_out
 
 
 def _in_megatron(model: Model, case: Case, backend: str) -> list[Entry]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from moe_plugin.bench.timing import Timed
 from moe_plugin.bench.workload import FP8_TOLERANCE, TOLERANCES
 
 MEGATRON, TRANSFORMERS = "Megatron", "transformers"
@@ -47,6 +48,9 @@ class Row:
     @property
     def is_ours(self) -> bool:
         return self.backend is not None
+
+    def record_step(self, timed: Timed) -> None:
+        self.forward_ms, self.step_ms = timed.lap_ms()["forward"], timed.total_ms
 
     def __str__(self) -> str:
         return f"{self.name} in {self.framework}"

@@ -1,6 +1,6 @@
 """The peers that need a package which may not be installed."""
 
-import importlib.util
+from importlib.util import find_spec
 
 import torch
 
@@ -18,14 +18,10 @@ _GPU_PACKAGES = {
 def missing(peer: str) -> str | None:
     """Why the peer cannot run here."""
     package = _GPU_PACKAGES.get(peer)
-    if package and not (importlib.util.find_spec(package) and torch.cuda.is_available()):
+    if package and not (find_spec(package) and torch.cuda.is_available()):
         return f"needs the package {package} and a GPU"
-    if peer.startswith("transformers"):
-        return (
-            None
-            if importlib.util.find_spec("transformers.integrations.moe")
-            else "needs transformers 5"
-        )
+    if peer.startswith("transformers") and not find_spec("transformers.integrations.moe"):
+        return "needs transformers 5"
     return None
 
 

@@ -8,16 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.backends.activation import QUICK_GELU_SLOPE, Activation
+from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.workload import Counts, Workload
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "tanh_gelu": lambda z: F.gelu(z, approximate="tanh"),
-    "quick_gelu": lambda z: z * (QUICK_GELU_SLOPE * z).sigmoid(),
-    "squared_relu": lambda z: z.relu().square(),
-}
+from moe_plugin.functional import reference
 
 
 class Experts(NamedTuple):
@@ -72,23 +65,7 @@ def allow_many_compilations() -> None:
 
 
 def activate(activation: Activation, h: Tensor, probs: Tensor) -> Tensor:
-    if not activation.gated:
-        return _FUNCTIONS[activation.function](h) * probs.to(h.dtype)
-    gate, linear = h.chunk(2, dim=1)
-    if cap := activation.gate_softcap:
-        gate = cap * (gate / cap).tanh() * gate.sigmoid()
-    elif activation.post_clamp:
-        gate = F.silu(gate).clamp(max=activation.clamp)
-    else:
-        gate = gate.clamp(max=activation.clamp) if activation.clamp else gate
-        gate = _FUNCTIONS[activation.function](gate)
-    if limit := activation.clamp:
-        linear = linear.clamp(-limit, limit)
-    if cap := activation.up_softcap:
-        linear = cap * (linear / cap).tanh()
-    if activation.linear_offset:
-        linear = linear + activation.linear_offset
-    return gate * linear * probs.to(h.dtype)
+    return reference.activate(h, activation) * probs.to(h.dtype)
 
 
 def _grouped_mlp(

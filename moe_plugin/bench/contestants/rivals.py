@@ -9,9 +9,13 @@ from torch import Tensor
 
 from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.contestants import optional, stock
+from moe_plugin.bench.families import meta_experts
 from moe_plugin.bench.results import GRAD_SUFFIX
+from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.workload import Workload
 from moe_plugin.errors import SettingError
+
+_meta_experts = functools.cache(meta_experts)
 
 
 def _liger(tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
@@ -36,20 +40,9 @@ def _sonicmoe(tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Te
 def _transformers(
     tokens: Tensor, indices: Tensor, probs: Tensor, w1: Tensor, w2: Tensor, kind: str = "grouped_mm"
 ) -> Tensor:
-    experts = _qwen3_experts(kind, *w2.shape)
+    experts = _meta_experts(Shape(w2.shape[1], w2.shape[2], len(w2), rows=0), kind)
     experts.gate_up_proj, experts.down_proj = w1, w2
     return experts(tokens, indices, probs)
-
-
-@functools.cache
-def _qwen3_experts(kind: str, experts: int, hidden: int, width: int) -> Any:
-    from transformers import AutoConfig
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-
-    sizes = {"num_experts": experts, "hidden_size": hidden, "moe_intermediate_size": width}
-    config: Any = AutoConfig.for_model("qwen3_moe", **sizes, experts_implementation=kind)
-    with torch.device("meta"):
-        return Qwen3MoeExperts(config)
 
 
 RIVALS: dict[str, Callable[..., Tensor]] = {

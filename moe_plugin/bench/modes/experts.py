@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +14,10 @@ from moe_plugin.bench.contestants import deepgemm
 from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts, loop
 from moe_plugin.bench.kernel_step import kernel_step
+from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device, uses_grad
-from moe_plugin.bench.timing import Mark, Step, Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import (
-    FP8_TOLERANCE,
-    TOLERANCES,
     Counts,
     Workload,
     checked_error,
@@ -26,34 +25,37 @@ from moe_plugin.bench.workload import (
 )
 
 _BARE = (*CEILINGS, deepgemm.NAME)  # GEMMs with no autograd around them
+_Build = Callable[[str], Experts]
 
 
 def race(task: Task) -> list[Result]:
     work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
-    built: dict[str, Experts] = {}
-    entries = []
+    build = functools.cache(lambda name: contestants.build_experts(name, work))
+    results, race = [], Race()
     for counts, names in _heats(task, work):
-        reference = _reference(work, counts)
-        for name in names:
-            entry = _Entry(Result(task.name, counts.name, name), work, counts, built)
-            entry.result.failure = attempt(name, functools.partial(entry.qualify, reference))
-            entries.append(entry)
-        del reference
-    qualified = [entry for entry in entries if entry.result.failure is None]
-    timed = [each for entry in qualified for each in entry.timed.values()]
-    time_in_turns(timed, task.repeats, work.device)
-    for entry in qualified:
-        entry.record()
-    return compare([entry.result for entry in entries])
+        results += (heat := [Result(task.name, counts.name, name) for name in names])
+        race.enter(heat, functools.partial(_qualify, work, counts, build, _reference(work, counts)))
+    for result, timed in race.run(task.repeats):
+        if frozen := timed.get("frozen"):
+            result.dgrad_ms = frozen.lap_ms()["backward"]
+            result.wgrad_ms = timed["step"].lap_ms()["backward"] - result.dgrad_ms
+        elif kernels := timed.get("step" if result.contestant in _BARE else "kernels"):
+            laps = result.kernel_ms = kernels.lap_ms()
+            result.forward_ms = result.forward_ms or laps["fc1_forward"] + laps["fc2_forward"]
+            result.dgrad_ms = laps["fc2_dgrad"] + laps["fc1_dgrad"]
+            result.wgrad_ms = laps["fc2_wgrad"] + laps["fc1_wgrad"]
+        result.record_flops(task.shape.forward_flops)
+    return compare(results)
 
 
 def count_launches(task: Task, results: list[Result]) -> list[Result]:
     """Fill in the launches of a step, for each contestant's first row."""
     work = Workload(task.shape, task.dtype, current_device(), task.fp8, task.layout)
+    build = functools.partial(contestants.build_experts, work=work)
     # Not as turns: all of these have run, so a crash here is the profiler's, and would recur.
     for result in results:
         if result.failure is None and result.counts != work.skewed.name:
-            step = _Entry(result, work, work.balanced, {}).steps()["step"]
+            step = _steps(work, work.balanced, build, result)["step"]
             step(unmarked)  # anything that is made once is made now
             result.launches = footprint.launches(functools.partial(step, unmarked))
     return results
@@ -89,93 +91,44 @@ def _reference(work: Workload, counts: Counts) -> list[Tensor]:
     return [*outputs, *(grad.clone() for grad in work.main_grads.values())]
 
 
-class _Entry:
-    """One contestant with one set of counts."""
+def _steps(work: Workload, counts: Counts, build: _Build, result: Result) -> dict[str, Step]:
+    """The whole step, and what else it takes to tell the dgrads from the wgrads."""
+    if (name := result.contestant) == deepgemm.NAME:
+        return {"step": deepgemm.step_of(work)}
+    if name in CEILINGS:
+        return {"step": functools.partial(CEILINGS[name], work)}
+    experts = build(name)
+    steps: dict[str, Step] = {"step": functools.partial(autograd_step, experts, work, counts)}
+    if experts.leaves:
+        steps["frozen"] = functools.partial(_frozen_step, experts, work, counts)
+    engine = contestants.engine_of(name, work) if result.ours and not uses_grad(name) else None
+    if engine and engine.kernels is not None:
+        (cache := WeightCache()).start()
+        bare = functools.partial(kernel_step, cache=cache if engine.problem.fp8 else None)
+        placed = contestants.counts_for(engine, counts)
+        steps["kernels"] = functools.partial(bare, engine.kernels, work, placed)
+    return steps
 
-    def __init__(
-        self, result: Result, work: Workload, counts: Counts, built: dict[str, Experts]
-    ) -> None:
-        self.result, self.name = result, result.contestant
-        self.work, self.counts, self.built = work, counts, built
-        self.timed: dict[str, Timed] = {}
 
-    def steps(self) -> dict[str, Step]:
-        """The whole step, and what else it takes to tell the dgrads from the wgrads."""
-        work, counts = self.work, self.counts
-        if self.name == deepgemm.NAME:
-            return {"step": deepgemm.step_of(work)}
-        if self.name in CEILINGS:
-            return {"step": functools.partial(CEILINGS[self.name], work)}
-        if self.name not in self.built:
-            self.built[self.name] = contestants.build_experts(self.name, work)
-        experts = self.built[self.name]
-        steps: dict[str, Step] = {"step": functools.partial(autograd_step, experts, work, counts)}
-        if self.result.ours and not uses_grad(self.name):
-            if (engine := contestants.engine_of(self.name, work)).kernels is not None:
-                placed = contestants.counts_for(engine, counts)
-                (cache := WeightCache()).start()
-                steps["kernels"] = functools.partial(
-                    kernel_step,
-                    engine.kernels,
-                    work,
-                    placed,
-                    cache=cache if engine.problem.fp8 else None,
-                )
-        elif experts.leaves:
-            steps["frozen"] = functools.partial(_frozen_step, experts, work, counts)
-        return steps
-
-    def qualify(self, reference: list[Tensor]) -> None:
-        """Check the results, and measure the memory. Raises if they are wrong."""
-        work, result, steps = self.work, self.result, self.steps()
-        with (
-            work.collecting_grads(),
-            poisoned_memory() if result.ours else contextlib.nullcontext(),
-        ):
-            outputs = steps["step"](unmarked)
-        if self.name not in ("gemms", deepgemm.NAME):  # which compute no MLP
-            outputs += work.main_grads.values()
-            limit = FP8_TOLERANCE if self.name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
-            result.relative_error = checked_error(outputs, reference, limit)
-        del outputs
-        if self.name not in _BARE:
-            result.peak_bytes = footprint.allocated(
-                lambda: steps["step"](unmarked), work.device
-            ).peak
-            result.saved_bytes = self._saved_bytes()
-        self.timed = {kind: Timed(self.name, step) for kind, step in steps.items()}
-
-    def record(self) -> None:
-        result, step = self.result, self.timed["step"]
-        result.failure = next((each.failure for each in self.timed.values() if each.failure), None)
-        if result.failure:
-            return
-        result.record_step(step, self.work.device)
-        if frozen := self.timed.get("frozen"):
-            result.dgrad_ms = frozen.lap_ms()["backward"]
-            result.wgrad_ms = step.lap_ms()["backward"] - result.dgrad_ms
-        elif kernels := (step if self.name in _BARE else self.timed.get("kernels")):
-            laps = result.kernel_ms = kernels.lap_ms()
-            result.forward_ms = result.forward_ms or laps["fc1_forward"] + laps["fc2_forward"]
-            result.dgrad_ms = laps["fc2_dgrad"] + laps["fc1_dgrad"]
-            result.wgrad_ms = laps["fc2_wgrad"] + laps["fc1_wgrad"]
-        result.record_flops(self.work.shape.forward_flops)
-
-    def _saved_bytes(self) -> int:
-        """What is still allocated after forward, with the inputs in place of y.
-
-        In FP8 that has a quantised x already, and the layer lets go of the original.
-        """
-        work = self.work
-
-        def forward() -> Tensor:
-            x, probs = (rows.detach().requires_grad_() for rows in (work.x, work.probs))
-            return self.built[self.name].forward(x, self.counts, probs)
-
-        held = footprint.allocated(forward, work.device).held + work.probs.nbytes
-        # Our own kernels keep only that copy.
-        keeps_x = not (self.name.endswith(FP8_SUFFIX) and "kernels" in self.steps())
-        return held if keeps_x else held - work.x.nbytes  # x is as large as y
+def _qualify(
+    work: Workload, counts: Counts, build: _Build, reference: list[Tensor], result: Result
+) -> dict[str, Step]:
+    """Check the results, and measure the memory."""
+    name, steps = result.contestant, _steps(work, counts, build, result)
+    with work.collecting_grads(), poisoned_memory() if result.ours else contextlib.nullcontext():
+        outputs = steps["step"](unmarked)
+    if name not in ("gemms", deepgemm.NAME):  # which compute no MLP
+        outputs += work.main_grads.values()
+        result.relative_error = checked_error(outputs, reference, work.tolerance_for(name))
+    del outputs
+    if name not in _BARE:
+        result.peak_bytes = footprint.peak_bytes(steps["step"])
+        x, probs = (rows.detach().requires_grad_() for rows in (work.x, work.probs))
+        held = footprint.allocated(lambda: build(name).forward(x, counts, probs), work.device).held
+        # y stands for x, which is as large. In FP8, our own kernels keep only a quantised copy.
+        drops_x = name.endswith(FP8_SUFFIX) and "kernels" in steps
+        result.saved_bytes = held + probs.nbytes - drops_x * x.nbytes
+    return steps
 
 
 def _frozen_step(experts: Experts, work: Workload, counts: Counts, mark: Mark) -> None:

@@ -1,6 +1,5 @@
 """A whole `MoELayer` on one rank or several: the router, the dispatcher and the experts."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,12 +9,10 @@ from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import rivals, stock
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.modes.experts import autograd_step
-from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device
-from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.race import Race
+from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import (
-    FP8_TOLERANCE,
-    TOLERANCES,
     Workload,
     checked_error,
     keep_main_grad,
@@ -38,47 +35,34 @@ def race(task: Task) -> list[Result]:
     usual = contestants.PEERS_ON_RANKS if task.ranks > 1 else usual
     peers = contestants.installed_peers(usual) if task.peers is None else task.peers
     reference = [tensor.clone() for tensor in _Layer("sequential", work).outcome()]
-    results = [
-        Result(task.name, "routed", name)
-        for name in (*contestants.ours_against(peers, backends, work), *peers)
-    ]
-    timed: dict[str, list[Timed]] = {}
+    names = (*contestants.ours_against(peers, backends, work), *peers)
+    results = [Result(task.name, "routed", name) for name in names]
 
-    def qualify(result: Result) -> None:
-        name = result.contestant
-        layer = _Layer(name, work)
-        limit = FP8_TOLERANCE if name.endswith(FP8_SUFFIX) else TOLERANCES[work.dtype]
-        result.relative_error = checked_error(layer.outcome(), reference, limit)
+    def qualify(result: Result) -> dict[str, Step]:
+        layer = _Layer(name := result.contestant, work)
+        result.relative_error = checked_error(layer.outcome(), reference, work.tolerance_for(name))
         if task.ranks == 1 or work.device.type == "cuda":  # gloo's threads free memory unseen
-            result.peak_bytes = footprint.allocated(lambda: layer.step(unmarked), work.device).peak
+            result.peak_bytes = footprint.peak_bytes(layer.step)
             result.saved_bytes = footprint.allocated(layer.graph, work.device).held
-        timed[name] = [Timed(name, layer.step)]
         if task.ranks > 1:
             result.sent_bytes = footprint.sent_bytes(lambda: layer.step(unmarked), work.device)
         elif name not in rivals.RIVALS:  # which take no sorted rows
-            timed[name].append(Timed(name, layer.experts_step))
+            return {"step": layer.step, "experts": layer.experts_step}
+        return {"step": layer.step}
 
-    for result in results:
-        result.failure = attempt(result.contestant, functools.partial(qualify, result))
+    race = Race().enter(results, qualify)
     reference.clear()
-    time_in_turns([each for parts in timed.values() for each in parts], task.repeats, work.device)
-    for result in results:
-        if result.failure is None:
-            whole, *experts = timed[result.contestant]
-            result.failure = next(filter(None, (each.failure for each in (whole, *experts))), None)
-        if result.failure is None:
-            result.record_step(whole, work.device)
-            result.record_flops(task.shape.forward_flops)
-            result.outside_experts_ms = whole.total_ms - experts[0].total_ms if experts else None
+    for result, timed in race.run(task.repeats):
+        result.record_flops(task.shape.forward_flops)
+        if experts := timed.get("experts"):
+            result.outside_experts_ms = result.step_ms - experts.total_ms
     return compare(results)
 
 
 class _Layer:
     def __init__(self, name: str, work: Workload) -> None:
-        self.work, self.layer = (
-            work,
-            (rivals if name in rivals.RIVALS else stock).moe_layer(name, work),
-        )
+        self.work = work
+        self.layer = (rivals if name in rivals.RIVALS else stock).moe_layer(name, work)
         self.tokens = work.shape.rows // stock.top_k(work)
         self.counts = work.balanced  # until `outcome` has seen the router's
         self.router_grads = []

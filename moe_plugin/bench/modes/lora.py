@@ -7,19 +7,17 @@ is our experts with no adapter, which is the least that such a step could cost.
 import contextlib
 import functools
 import importlib.util
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_plugin.backends import Needs, engine_for
-from moe_plugin.backends.activation import Activation
 from moe_plugin.bench import footprint
 from moe_plugin.bench.contestants import optional
+from moe_plugin.bench.families import meta_experts
+from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import Result, Task, current_device
-from moe_plugin.bench.shapes import Shape
-from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import TOLERANCES, checked_error, forbid_tf32, poisoned_memory
 from moe_plugin.errors import SettingError
 from moe_plugin.layer.options import Options
@@ -43,9 +41,8 @@ def race(task: Task) -> list[Result]:
     contestants = {backend: (NAME, True), PEER: (PEER, True), FROZEN: (NAME, False)}
     names = [backend, *((PEER, FROZEN) if task.peers is None else task.peers)]
     results = [Result(task.name, "routed", name) for name in names]
-    timed: dict[str, Timed] = {}
 
-    def qualify(result: Result) -> None:
+    def qualify(result: Result) -> dict[str, Step]:
         implementation, is_adapted = contestants[result.contestant]
         step = functools.partial(work.step, work.experts(implementation, is_adapted))
         with poisoned_memory() if implementation == NAME else contextlib.nullcontext():
@@ -53,16 +50,10 @@ def race(task: Task) -> list[Result]:
         if implementation == NAME:
             reference = work.step(work.experts(PEER, is_adapted), unmarked)
             result.relative_error = checked_error(outputs, reference, TOLERANCES[task.dtype])
-        result.peak_bytes = footprint.allocated(lambda: step(unmarked), device).peak
-        timed[result.contestant] = Timed(result.contestant, step)
+        result.peak_bytes = footprint.peak_bytes(step)
+        return {"step": step}
 
-    for result in results:
-        result.failure = attempt(result.contestant, functools.partial(qualify, result))
-    time_in_turns([*timed.values()], task.repeats, device)
-    for result in results:
-        result.failure = result.failure or timed[result.contestant].failure
-        if result.failure is None:
-            result.record_step(timed[result.contestant], device)
+    Race().enter(results, qualify).run(task.repeats)
     ours, *others = results
     if ours.step_ms:
         ours.speedup = {r.contestant: r.step_ms / ours.step_ms for r in others if r.step_ms}
@@ -85,7 +76,7 @@ class _Work:
         random = functools.partial(torch.randn, dtype=task.dtype, device=device)
         self.weights = {
             name: random(each.shape).mul_(shape.hidden_size**-0.5)
-            for name, each in _meta_experts(shape, PEER).named_parameters()
+            for name, each in meta_experts(shape, PEER).named_parameters()
         }
         self.x, self.dy = random(2, shape.rows // top_k, shape.hidden_size)
         scores = torch.randn(len(self.x), shape.num_experts, device=device)
@@ -95,7 +86,7 @@ class _Work:
     def experts(self, implementation: str, is_adapted: bool) -> nn.Module:
         import peft
 
-        block = nn.ModuleDict({"experts": _meta_experts(self.shape, implementation)})
+        block = nn.ModuleDict({"experts": meta_experts(self.shape, implementation)})
         block["experts"].requires_grad_(False).load_state_dict(self.weights, assign=True)
         if is_adapted:
             torch.manual_seed(0)  # the same adapters for everyone, in which B is not zero
@@ -117,34 +108,3 @@ class _Work:
         gradients = torch.autograd.grad(y, inputs + adapters, self.dy)
         mark("backward")
         return [y.detach(), *gradients]
-
-
-def _meta_experts(shape: Shape, implementation: str) -> nn.Module:
-    """Qwen3's class, or gpt-oss's with its transposed and interleaved weights."""
-    from transformers import AutoConfig
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-
-    activation = Activation.named(
-        shape.activation, shape.clamp, shape.linear_offset, shape.softcaps
-    )
-    kinds: dict[tuple[Activation, bool], tuple[str, Any]] = {
-        (Activation.named("swiglu"), False): ("qwen3_moe", Qwen3MoeExperts),
-        (Activation.named("quick_geglu", 7.0, 1.0), True): ("gpt_oss", GptOssExperts),
-    }
-    if (activation, shape.bias) not in kinds:
-        raise SettingError(
-            f"--mode lora runs plain SwiGLU experts and gpt-oss's, not {shape.activation} with "
-            f"clamp={shape.clamp} and bias={shape.bias}; give the sizes as --shape HxFxExR."
-        )
-    family, experts_class = kinds[activation, shape.bias]
-    config = AutoConfig.for_model(
-        family,
-        hidden_size=shape.hidden_size,
-        intermediate_size=shape.ffn_hidden_size,
-        moe_intermediate_size=shape.ffn_hidden_size,
-        num_local_experts=shape.num_experts,
-        experts_implementation=implementation,
-    )
-    with torch.device("meta"):
-        return experts_class(config)

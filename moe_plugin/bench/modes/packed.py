@@ -15,9 +15,9 @@ from moe_plugin.backends.random_weights import expanded, random_stored
 from moe_plugin.backends.step import Batch
 from moe_plugin.backends.storage import BLOCK_FP8, MXFP4, Packed, Storage
 from moe_plugin.bench import footprint
+from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import Result, Task, current_device
-from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import checked_error, poisoned_memory
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.layer.routed_experts import run_experts
@@ -30,9 +30,8 @@ def race(task: Task) -> list[Result]:
     work = _Work(task, current_device())
     names = [*FORMATS, *([EXPANDED] if task.peers is None else task.peers)]
     results = [Result(task.name, name, work.backend) for name in names]
-    timed: dict[str, Timed] = {}
 
-    def qualify(result: Result) -> None:
+    def qualify(result: Result) -> dict[str, Step]:
         storage, layers = FORMATS.get(result.counts), list[Weights]()
         result.weight_bytes = footprint.allocated(
             lambda: layers.extend(work.weights(storage or MXFP4, expand=not storage)), work.device
@@ -43,16 +42,10 @@ def race(task: Task) -> list[Result]:
         if storage:
             reference = work.step(None, work.weights(storage, expand=True), unmarked)
             result.relative_error = checked_error(outputs, reference, limit=0)
-        result.peak_bytes = footprint.allocated(lambda: step(unmarked), work.device).peak
-        timed[result.counts] = Timed(result.counts, step)
+        result.peak_bytes = footprint.peak_bytes(step)
+        return {"step": step}
 
-    for result in results:
-        result.failure = attempt(result.counts, functools.partial(qualify, result))
-    time_in_turns([*timed.values()], task.repeats, work.device)
-    for result in results:
-        result.failure = result.failure or timed[result.counts].failure
-        if result.failure is None:
-            result.record_step(timed[result.counts], work.device)
+    Race(lambda result: result.counts).enter(results, qualify).run(task.repeats)
     for result, peer in itertools.product(results[: len(FORMATS)], results[len(FORMATS) :]):
         if result.step_ms and peer.step_ms:
             result.speedup[EXPANDED] = peer.step_ms / result.step_ms
@@ -80,15 +73,10 @@ class _Work:
         generator = torch.Generator(self.device).manual_seed(0)
 
         def projection(is_fc1: bool) -> Projection:
-            weight = random_stored(problem, is_fc1, generator)
-            assert isinstance(weight, Packed)
+            weight = Packed(*map(_frozen, random_stored(problem, is_fc1, generator)))
             bias = self.x.new_full((problem.num_experts, problem.layout(is_fc1).rows), 0.1)
-            return Projection(
-                _frozen(expanded(problem, is_fc1, weight))
-                if expand
-                else Packed(*map(_frozen, weight)),
-                bias if self.task.shape.bias else None,
-            )
+            held = _frozen(expanded(problem, is_fc1, weight)) if expand else weight
+            return Projection(held, bias if self.task.shape.bias else None)
 
         return [Weights(projection(True), projection(False)) for _ in range(self.task.layers)]
 

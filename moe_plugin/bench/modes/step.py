@@ -1,7 +1,6 @@
 """A training config's whole training step on one rank."""
 
 import dataclasses
-import functools
 import os
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import stock
+from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import Result, Task, compare, current_device
-from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
-from moe_plugin.bench.worker import attempt
+from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import TOLERANCES, checked_error
 from moe_plugin.errors import SettingError
 from moe_plugin.training import ranks
@@ -33,32 +32,23 @@ def race(task: Task) -> list[Result]:
     if task.dtype == torch.float32:  # TE would round to TF32, which the tolerance does not allow.
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     stock.start_megatron()
-    backends = task.backends or contestants.runnable_backends(
-        task.shape.problem(task.dtype, device), task.shape.bias
-    )
+    problem = task.shape.problem(task.dtype, device)
+    backends = task.backends or contestants.runnable_backends(problem, task.shape.bias)
     peers = ["sequential"] if task.peers is None else task.peers
     first = _Trainer(config, "sequential", None)
     weights = {name: value.detach().cpu().clone() for name, value in first.parameters.items()}
     reference = first.step(unmarked)
     del first
     results = [Result(task.name, "routed", name) for name in (*backends, *peers)]
-    timed: dict[str, Timed] = {}
 
-    def qualify(result: Result) -> None:
-        trainer = _Trainer(config, result.contestant, weights)
-        outcome = trainer.step(unmarked)
-        result.relative_error = checked_error(outcome, reference, TOLERANCES[task.dtype])
-        result.peak_bytes = footprint.allocated(lambda: trainer.step(unmarked), device).peak
-        timed[result.contestant] = Timed(result.contestant, trainer.step)
+    def qualify(result: Result) -> dict[str, Step]:
+        step = _Trainer(config, result.contestant, weights).step
+        result.relative_error = checked_error(step(unmarked), reference, TOLERANCES[task.dtype])
+        result.peak_bytes = footprint.peak_bytes(step)
+        return {"step": step}
 
-    for result in results:
-        result.failure = attempt(result.contestant, functools.partial(qualify, result))
-    time_in_turns(list(timed.values()), task.repeats, device)
-    for result in results:
-        result.failure = result.failure or timed[result.contestant].failure
-        if result.failure is None:
-            result.record_step(timed[result.contestant], device)
-            result.host_ms = None  # a step ends by waiting for its loss
+    for result, _ in Race().enter(results, qualify).run(task.repeats):
+        result.host_ms = None  # a step ends by waiting for its loss
     return compare(results)
 
 
