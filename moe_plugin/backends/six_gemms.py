@@ -83,14 +83,14 @@ class SixGemms:
         if wanted.dx:
             dx = kernels.fc1_dgrad(groups, dh, self._prepared(request, WeightUse.FC1_DGRAD, term1))
         if wanted.fc1 and saved.x is not None:
-            wgrad1 = WgradOperands("fc1_wgrad", for_wgrad(dh, bias), for_wgrad(saved.x, False))
+            wgrad1 = WgradOperands("fc1_wgrad", dh, saved.x)
         if wanted.fc2:
-            dy_and_a = for_wgrad(rows, bias), for_wgrad(a, False)
-            wgrad2 = WgradOperands("fc2_wgrad", *dy_and_a, probs.detach())
-        wgrad = _Wgrad(kernels, groups, wgrad1, wgrad2)
-        if into is not None:
-            wgrad.run(into)
-        return Dgrads(dx, dp, wgrad if into is None else None, factors1 + factors2)
+            wgrad2 = WgradOperands("fc2_wgrad", rows, a, probs)
+        if into is None:
+            waiting = [each and _lightened(each, bias) for each in (wgrad1, wgrad2)]
+            return Dgrads(dx, dp, _Wgrad(kernels, groups, *waiting), factors1 + factors2)
+        _Wgrad(kernels, groups, wgrad1, wgrad2).run(into)
+        return Dgrads(dx, dp, None, factors1 + factors2)
 
     def release(self, first_weight: Tensor) -> None:
         """The kernels hold no weight."""
@@ -120,6 +120,12 @@ def _readable(kernels: AnyKernels, rows: Rows | None) -> PlainRows:
     return kernels.gather(*rows) if type(rows) is Gathered and not kernels.fuses_gather else rows
 
 
+def _lightened(operands: WgradOperands, bias: bool) -> WgradOperands:
+    gemm, grad_output, inputs, scale = operands
+    scale = None if scale is None else scale.detach()
+    return WgradOperands(gemm, for_wgrad(grad_output, bias), for_wgrad(inputs, False), scale)
+
+
 class _Wgrad(NamedTuple):
     kernels: AnyKernels
     groups: Groups
@@ -136,8 +142,9 @@ class _Wgrad(NamedTuple):
         if fc2 and any(into.fc2):
             self._run(fc2, into.fc2, interleave=None)
         if fc1 and any(into.fc1):
-            if not isinstance(fc1.inputs, GroupedTensor):  # x was kept as it came, or as tokens.
-                x = kernels.prepare_rows(groups, _readable(kernels, fc1.inputs), False, True, False)
+            x = fc1.inputs  # Forward kept it as it came, kept the tokens, or has quantised it.
+            if type(x) is Gathered or (kernels.problem.fp8 and type(x) is not GroupedTensor):
+                x = kernels.prepare_rows(groups, _readable(kernels, x), False, True, False)
                 fc1 = fc1._replace(inputs=x)
             self._run(fc1, into.fc1, kernels.problem.interleave)
 

@@ -1,7 +1,6 @@
 """The layer's computation as a function of tensors, whoever owns the weights."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,13 +34,16 @@ def experts(
 
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
-    fc1, fc2 = any(map(_is_trained, weights.fc1.flat())), any(map(_is_trained, weights.fc2.flat()))
-    factors = [any(map(_is_trained, each.factors or ())) for each in weights]
-    return Wanted(torch.is_grad_enabled(), dx, fc1, fc2, *factors)
+    fc1, fc2 = weights
+    groups = fc1.flat(), fc2.flat(), fc1.factors or (), fc2.factors or ()
+    return Wanted(torch.is_grad_enabled(), dx, *map(_are_trained, groups))
 
 
-def _is_trained(weight: Tensor) -> bool:
-    return weight.requires_grad and not weight.is_inference()
+def _are_trained(tensors: Sequence[Tensor]) -> bool:
+    for each in tensors:  # noqa: SIM110 (a generator would cost more than the test)
+        if each.requires_grad and not each.is_inference():
+            return True
+    return False
 
 
 class _Call(NamedTuple):
@@ -60,28 +62,26 @@ class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call
-        report_flops(engine.problem, batch.num_rows, fc1=1, fc2=1, low_rank=1)
+        report_flops(engine.problem, batch.num_rows)
         y, saved = step.forward(engine, request, batch)
         ctx.save_for_backward(*(factors := request.weights.flat_factors()), *saved.tensors())
         if factors:  # They are often temporary, so only autograd holds them, and can free them.
             call = call.with_factors((0, 0), ())
         ctx.call, ctx.outline = call, saved.outline()
-        ctx.versions = _versions(request.weights) if request.wanted.backward else None
+        ctx.parameters = request.weights.flat() if request.wanted.backward else ()
+        ctx.versions = _versions(ctx.parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         ranks, tensors = call.engine.problem.ranks, ctx.saved_tensors
-        num_factors = 2 * sum(map(bool, ranks))
-        engine, request, policy = (
-            call.with_factors(ranks, tensors[:num_factors]) if num_factors else call
-        )
-        _check_backward(request.weights, ctx.versions)
+        num_factors = 2 * (2 - ranks.count(0))
+        whole_call = call.with_factors(ranks, tensors[:num_factors]) if num_factors else call
+        engine, request, policy = whole_call
+        _check_backward(ctx.parameters, ctx.versions)
         saved, wanted = ctx.outline.filled(tensors[num_factors:]), request.wanted
-        report_flops(
-            engine.problem, len(saved.probs), wanted.dx + wanted.fc1, 1 + wanted.fc2, low_rank=2
-        )
+        report_flops(engine.problem, saved.probs.shape[0], wanted)
         nodes = [node for node, _ in ctx.next_functions[2 + num_factors :]]
         run = functools.partial(step.backward, engine, request, dy.contiguous(), saved)
         (dx, dp, _, factors), gradients = policy.backward(run, call.request.weights, nodes)
@@ -89,16 +89,16 @@ class _GroupedMLP(torch.autograd.Function):
         return None, None, dx if needs_dx else None, dp if needs_dp else None, *factors, *gradients
 
 
-def _versions(weights: Weights) -> list[int]:
-    return [each._version for each in itertools.filterfalse(Tensor.is_inference, weights.flat())]
+def _versions(parameters: Sequence[Tensor]) -> list[int]:
+    return [each._version for each in parameters if not each.is_inference()]
 
 
-def _check_backward(weights: Weights, versions: list[int]) -> None:
+def _check_backward(parameters: Sequence[Tensor], versions: list[int]) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "GroupedMLP has no second derivative; run backward without create_graph=True."
         )
-    if _versions(weights) != versions:
+    if _versions(parameters) != versions:
         raise RuntimeError(
             "A parameter of GroupedMLP was modified by an inplace operation between forward and "
             "backward; step the optimizer after backward."

@@ -6,6 +6,7 @@ have to be registered on import, and importing that function loads Triton.
 
 import torch
 
+from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.interface import Problem
 
 
@@ -14,14 +15,13 @@ def is_dispatch_mode_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def report_flops(problem: Problem, rows: int, fc1: int, fc2: int, low_rank: int) -> None:
-    """Show so many GEMMs with each weight, and with each factor, as products on the meta device."""
+def report_flops(problem: Problem, rows: int, backward: Wanted | None = None) -> None:
+    """Show the GEMMs of forward, or of this backward pass, as products on the meta device."""
     if torch.compiler.is_compiling() or not is_dispatch_mode_active():
         return
-    for times, rank, (out, in_) in zip(
-        (fc1, fc2), problem.ranks, problem.weight_shapes(), strict=True
-    ):
+    gemms = (backward.dx + backward.fc1, 1 + backward.fc2) if backward else (1, 1)
+    for times, rank, (out, in_) in zip(gemms, problem.ranks, problem.weight_shapes(), strict=True):
         torch.empty(times * rows, in_, device="meta") @ torch.empty(in_, out, device="meta")
         if rank:
-            wide = torch.empty(low_rank * rows, in_ + out, device="meta")
+            wide = torch.empty((2 if backward else 1) * rows, in_ + out, device="meta")
             wide @ torch.empty(in_ + out, rank, device="meta")

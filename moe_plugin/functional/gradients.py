@@ -1,9 +1,9 @@
 """Takes the wgrads' results to autograd, or to the buffers that the weights' owner names."""
 
-import contextlib
 import enum
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from moe_plugin.backends.engine import Destinations, Dgrads
 from moe_plugin.backends.gpu.capture import is_capturing
 from moe_plugin.backends.interface import (
     Destination,
-    ExpertTensors,
     ProjectionDestinations,
     Weights,
     whole_tensors,
@@ -22,6 +21,8 @@ from moe_plugin.backends.interface import (
 
 # Runs one call's dgrads, and its wgrads too if it is given their destinations.
 Backward = Callable[[Destinations | None], Dgrads]
+Nodes = Sequence[Node | None]
+Delivered = tuple[Dgrads, list[Tensor | None]]  # with what autograd gets for each graph input
 
 
 class Demand(enum.Enum):
@@ -50,93 +51,61 @@ class Demand(enum.Enum):
         return Demand.at(node) if weight.requires_grad else Demand.NOTHING
 
 
-class GradientPolicy:
-    """How the owner of the weights takes their gradients. This one leaves them all to autograd."""
-
-    def obstacle_to_tracing(self, weights: Weights) -> str:
-        """Why the call cannot be a custom op, which only returns gradients. Empty if it can."""
-        return ""
+class GradientPolicy(Protocol):
+    """How the owner of the weights takes their gradients."""
 
     def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
         """The tensors that stand for the weights in autograd's graph."""
-        return weights.flat()
 
-    def backward(
-        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
-    ) -> tuple[Dgrads, list[Tensor | None]]:
-        """Return the dgrads and what autograd gets for each graph input, given their nodes."""
-        demands = map(Demand.of, weights.flat(), nodes)
-        gradients = Gradients(weights, [demand is not Demand.NOTHING for demand in demands])
-        return run(gradients.destinations), gradients.finish()
+    def backward(self, run: Backward, weights: Weights, nodes: Nodes) -> Delivered:
+        """`nodes` are those of the graph inputs."""
 
 
 class Gradients:
     """One pass's parameter gradients. An engine fills `destinations`, and `finish` follows."""
 
     def __init__(
-        self,
-        weights: Weights,
-        wanted: Sequence[bool],
-        buffers: Sequence[Destination | None] | None = None,
+        self, weights: Weights, wanted: Sequence[bool], buffers: Sequence[Destination | None]
     ) -> None:
         """Both lists follow `weights.flat()`. A gradient with no buffer gets a new tensor."""
-        buffers, start = buffers or [None] * len(wanted), 0
-        self._sinks: list[_Sink] = []
-        for tensors in (*weights.fc1.parameters(), *weights.fc2.parameters()):
+        self._wanted, self._buffers = wanted, buffers
+        self._staged: dict[int, Tensor] = {}
+        (w1, b1, _), (w2, b2, _) = weights
+        found, start = [], 0
+        for tensors in (w1, b1, w2, b2):
             end = start + len(whole_tensors(tensors))
-            self._sinks.append(_Sink(tensors, wanted[start:end], buffers[start:end]))
+            found.append(self._destination(tensors, start, end) if any(wanted[start:end]) else None)
             start = end
-        w1, b1, w2, b2 = (sink.destination for sink in self._sinks)
-        self.destinations = Destinations(
-            ProjectionDestinations(w1, b1), ProjectionDestinations(w2, b2)
-        )
+        fc1, fc2 = ProjectionDestinations(*found[:2]), ProjectionDestinations(*found[2:])
+        self.destinations = Destinations(fc1, fc2)
 
     def finish(self) -> list[Tensor | None]:
         """Return the gradients that had no buffer. Call it on the wgrads' stream."""
-        return [gradient for sink in self._sinks for gradient in sink.finish()]
-
-
-class _Sink:
-    """For all experts' weights or biases: the owner's buffers if one GEMM can fill them all."""
-
-    destination: Destination | None = None
-    _staged: tuple[Tensor, ...] = ()
-
-    def __init__(
-        self,
-        tensors: ExpertTensors | None,
-        wanted: Sequence[bool],
-        buffers: Sequence[Destination | None],
-    ) -> None:
-        self._wanted, self._buffers = wanted, buffers
-        if not any(wanted):
-            return
-        parameters, is_stacked = whole_tensors(tensors), isinstance(tensors, Tensor)
-        if is_stacked and buffers[0]:
-            self.destination = buffers[0]
-            return
-        owned = [whole_tensors(buffer.tensors)[0] for buffer in buffers if buffer]
-        modes = {buffer.accumulate for buffer in buffers if buffer}
-        if len(owned) == len(parameters) and len(modes) == len({t.dtype for t in owned}) == 1:
-            self.destination = Destination(tuple(owned), modes.pop())
-            return
-        # What is added to an owner's buffer afterwards stays unrounded until then.
-        first = parameters[0]
-        dtype = torch.promote_types(first.dtype, torch.float32) if owned else first.dtype
-        shape = first.shape if is_stacked else (len(parameters), *first.shape)
-        staged = torch.empty(shape, dtype=dtype, device=first.device)
-        self._staged = (staged,) if is_stacked else staged.unbind()
-        self.destination = Destination(staged, accumulate=False)
-
-    def finish(self) -> list[Tensor | None]:
-        if not self._staged:
-            return [None] * len(self._wanted)
-        gradients: list[Tensor | None] = []
-        for staged, wanted, buffer in zip(self._staged, self._wanted, self._buffers, strict=True):
-            if buffer:
+        gradients: list[Tensor | None] = [None] * len(self._wanted)
+        for index, staged in self._staged.items():
+            if buffer := self._buffers[index]:
                 buffer.receive(staged)
-            gradients.append(staged if wanted and not buffer else None)
+            elif self._wanted[index]:
+                gradients[index] = staged
         return gradients
+
+    def _destination(self, tensors: Any, start: int, end: int) -> Destination | None:
+        """For all experts' weights or biases: the owner's buffers if one GEMM can fill them all."""
+        buffers: Any = self._buffers[start:end]
+        is_stacked = not isinstance(tensors, tuple)
+        if all(buffers):
+            if is_stacked:
+                return buffers[0]
+            owned, modes = zip(*buffers, strict=True)
+            if len({*modes}) == len({each.dtype for each in owned}) == 1:
+                return Destination(owned, modes[0])
+        # What is added to an owner's buffer afterwards stays unrounded until then.
+        first = tensors if is_stacked else tensors[0]
+        dtype = torch.promote_types(first.dtype, torch.float32) if any(buffers) else first.dtype
+        shape = first.shape if is_stacked else (len(tensors), *first.shape)
+        staged = torch.empty(shape, dtype=dtype, device=first.device)
+        self._staged.update(enumerate((staged,) if is_stacked else staged.unbind(), start))
+        return Destination(staged, accumulate=False)
 
 
 # Autograd locks `.grad` while it adds to it. Nothing but this lock does so for an owner's buffers.
@@ -144,17 +113,13 @@ BUFFER_LOCK = threading.RLock()
 _last_streams = WeakIdKeyDictionary()  # by a layer's first weight
 
 
-@contextlib.contextmanager
-def writing_buffers(weights: Weights) -> Iterator[torch.cuda.Stream | None]:
-    """Keep out other threads, and follow the last writer's stream. Yields the current stream."""
-    first = weights.first
-    with BUFFER_LOCK:
-        stream = stream_of(first)
-        if stream is not None and not is_capturing(first.device):
-            if (last := _last_streams.get(first, stream)) != stream:
-                stream.wait_stream(last)
-            _last_streams[first] = stream
-        yield stream
+def follow_last_writer(first_weight: Tensor) -> torch.cuda.Stream | None:
+    """Call this under `BUFFER_LOCK`, before writing a layer's buffers. Returns the stream."""
+    if (stream := stream_of(first_weight)) is not None and not is_capturing(first_weight.device):
+        if (last := _last_streams.get(first_weight, stream)) != stream:
+            stream.wait_stream(last)
+        _last_streams[first_weight] = stream
+    return stream
 
 
 def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:

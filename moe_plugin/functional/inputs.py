@@ -85,9 +85,8 @@ def _checked_indices(problem: Problem, indices: Tensor) -> Tensor:
     if indices.dtype not in (*_INTEGER_DTYPES, *_WIDE_UNSIGNED):
         raise TypeError(f"indices is {indices.dtype}; pass integers, such as torch.int64.")
     indices = indices.long().contiguous()
-    for extreme in (
-        torch.stack(indices.aminmax()).tolist() if indices.is_cpu and indices.numel() else ()
-    ):
+    is_readable = indices.is_cpu and indices.numel()
+    for extreme in torch.stack(indices.aminmax()).tolist() if is_readable else ():
         if not -1 <= extreme < problem.num_experts:
             raise ValueError(
                 f"indices holds {extreme}; use 0 to {problem.num_experts - 1} for this layer's "
@@ -110,7 +109,7 @@ def _check_places(problem: Problem, **tensors: Tensor) -> None:
 def _in_dtype(problem: Problem, name: str, rows: Tensor) -> Tensor:
     if rows.dtype == problem.dtype:
         return rows
-    if not (rows.is_floating_point() and autocast_dtype(rows.device) == problem.dtype):
+    if not (rows.is_floating_point() and _autocast_dtype(rows) == problem.dtype):
         raise TypeError(
             f"{name} is {rows.dtype} but the layer computes in {problem.dtype}; "
             "convert one of them with .to(), or use torch.autocast."
@@ -206,11 +205,12 @@ def dtype_source(batch: Batch, weights: Weights) -> Tensor:
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The tensor's own, or autocast's. As elsewhere, autocast leaves float64 alone."""
-    asked = autocast_dtype(tensor.device)
+    asked = _autocast_dtype(tensor)
     return tensor.dtype if asked is None or tensor.dtype == torch.float64 else asked
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    # `device.type` formats a new string at each call.
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None

@@ -6,7 +6,6 @@ Eager calls on parameters do not come here, because the dispatcher costs more th
 
 import functools
 import json
-from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -20,11 +19,11 @@ from moe_plugin.backends.engine import Destinations, Engine, Request, Wanted
 from moe_plugin.backends.interface import (
     Destination,
     ExpertTensors,
-    Factors,
     Problem,
     Projection,
     ProjectionDestinations,
     Weights,
+    whole_tensors,
 )
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.storage import Packed, Storage
@@ -46,12 +45,11 @@ class Plan(NamedTuple):
     @functools.cache
     def parse(text: str) -> "Plan":
         """The inverse of `plans.plan_for`."""
-        *fields, device, dtype, is_routed, top_k = json.loads(text)
+        *fields, (is_routed, top_k), device, dtype = json.loads(text)
         sizes, activation, needs, ranks, storage, (backend, fp8, interleave) = fields
-        options = fp8, interleave, tuple(ranks), Storage(*storage) if storage else None
-        choice = EngineChoice(
-            backend, tuple(sizes), Activation(*activation), Needs(*needs), *options
-        )
+        sizes, activation, needs = tuple(sizes), Activation(*activation), Needs(*needs)
+        ranks, storage = tuple(ranks), Storage(*storage) if storage else None
+        choice = EngineChoice(backend, sizes, activation, needs, fp8, interleave, ranks, storage)
         dtype = getattr(torch, dtype.removeprefix("torch."))
         return Plan(choice, torch.device(device), dtype, is_routed, top_k)
 
@@ -70,142 +68,104 @@ class Plan(NamedTuple):
     def num_rows(self, probs: Tensor) -> int:
         return probs.shape[0] * self.top_k if self.top_k else probs.numel()
 
+    def weights(self, tensors: list[Tensor]) -> Weights:
+        """From `Weights.flat()` and then `flat_factors()`."""
+        ranks = self.choice.ranks
+        half = len(tensors) // 2 - sum(map(bool, ranks))
+        fc1, fc2 = self._projection(tensors[:half]), self._projection(tensors[half : 2 * half])
+        return Weights(fc1, fc2).with_factors(ranks, tensors[2 * half :])
+
+    def _projection(self, tensors: list[Tensor]) -> Projection:
+        experts, storage = self.choice.sizes[0], self.choice.storage
+        if tensors[0].dim() == 2:  # Each expert has its own.
+            return Projection(tuple(tensors[:experts]), tuple(tensors[experts:]) or None)
+        weight = Packed(*tensors[:2]) if storage and storage.codes else tensors[0]
+        has_bias = len(tensors) > len(whole_tensors(weight))
+        return Projection(weight, tensors[-1] if has_bias else None)
+
 
 def _forward(
-    plan: str,
-    x: Tensor,
-    assignment: Tensor,
-    probs: Tensor,
-    w1: list[Tensor],
-    b1: list[Tensor],
-    w2: list[Tensor],
-    b2: list[Tensor],
-    factors: list[Tensor],
+    plan: str, x: Tensor, assignment: Tensor, probs: Tensor, tensors: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
     parsed = Plan.parse(plan)
-    weights = _weights(w1, b1, w2, b2).with_factors(parsed.choice.ranks, factors)
-    check_weights(parsed.problem, weights)
-    request = Request(weights, Wanted(backward=False))
+    request = Request(parsed.weights(tensors), Wanted(backward=False))
+    check_weights(parsed.problem, request.weights)
     y, saved = step.forward(parsed.engine, request, parsed.batch(x, assignment, probs))
     assert saved.h is not None, "a traceable engine returns it"
     return y, saved.h
 
 
-def _fake_forward(
-    plan: str, x: Tensor, assignment: Tensor, probs: Tensor, *weights: list[Tensor]
-) -> tuple[Tensor, Tensor]:
+def _fake_forward(plan: str, x: Tensor, assignment: Tensor, probs: Tensor, tensors: object) -> Any:
     parsed = Plan.parse(plan)
     (width, _), _ = parsed.problem.weight_shapes()
     return x.new_empty(x.shape), x.new_empty(parsed.num_rows(probs), width)
 
 
 def _backward(
-    plan: str,
-    needed: list[bool],
-    dy: Tensor,
-    h: Tensor,
-    x: Tensor,
-    assignment: Tensor,
-    probs: Tensor,
-    w1: list[Tensor],
-    b1: list[Tensor],
-    w2: list[Tensor],
-    b2: list[Tensor],
-    factors: list[Tensor],
+    plan: str, needed: list[bool], dy: Tensor, saved: list[Tensor], tensors: list[Tensor]
 ) -> list[Tensor]:
-    """Return dp, then the `needed` gradients of x, of w1, b1, w2 and b2, and of the factors."""
-    parsed, wanted, dy = Plan.parse(plan), _wanted(needed), dy.contiguous()
-    weights = _weights(w1, b1, w2, b2).with_factors(parsed.choice.ranks, factors)
-    engine, request = parsed.engine, Request(weights, wanted)
+    """`saved` is h and the batch. Return dp, and the gradient of each `needed` one of `_groups`."""
+    parsed, (h, x, assignment, probs), dy = Plan.parse(plan), saved, dy.contiguous()
+    weights = parsed.weights(tensors)
+    request = Request(weights, _wanted(needed, weights))
     # If nothing reads x, it was not kept, and dy has the same shape.
-    batch = parsed.batch(x if wanted.reads_x else dy, assignment, probs)
-    gradients = _empty_gradients((w1, b1, w2, b2), needed)
+    batch = parsed.batch(x if request.wanted.reads_x else dy, assignment, probs)
+    each = zip(_groups(x, weights)[1:5], needed[1:5], strict=True)
+    gradients = [_empty_gradient(group) if is_needed else None for group, is_needed in each]
     dw1, db1, dw2, db2 = (None if each is None else Destination(each, False) for each in gradients)
     into = Destinations(ProjectionDestinations(dw1, db1), ProjectionDestinations(dw2, db2))
-    saved = step.saved_again(engine, batch, h.contiguous())
-    dx, dp, _, dfactors = step.backward(engine, request, dy, saved, into)
-    gradients += [each.contiguous() for each in dfactors if each is not None]
-    return [dp, *(each for each in (dx, *gradients) if each is not None)]
+    again = step.saved_again(parsed.engine, batch, h.contiguous())
+    dx, dp, _, dfactors = step.backward(parsed.engine, request, dy, again, into)
+    results: Any = compress((dx, *gradients, *dfactors), needed)
+    return [dp, *(result.contiguous() for result in results)]
 
 
 def _fake_backward(
-    plan: str,
-    needed: list[bool],
-    dy: Tensor,
-    h: Tensor,
-    x: Tensor,
-    assignment: Tensor,
-    probs: Tensor,
-    *weights: list[Tensor],
+    plan: str, needed: list[bool], dy: Tensor, saved: list[Tensor], tensors: list[Tensor]
 ) -> list[Tensor]:
-    *parameters, factors = weights
-    dx = dy.new_empty(dy.shape) if needed[0] else None
-    gradients = [dx, *_empty_gradients(parameters, needed)]
-    gradients += [each.new_empty(each.shape) for each in compress(factors, _trained(plan, needed))]
-    return [probs.new_empty(probs.shape), *(each for each in gradients if each is not None)]
+    groups = compress(_groups(dy, Plan.parse(plan).weights(tensors)), needed)
+    return [*map(_empty_gradient, (saved[-1], *groups))]
 
 
-def _wanted(needed: list[bool]) -> Wanted:
-    x, w1, b1, w2, b2, fc1_factors, fc2_factors = needed
-    return Wanted(True, x, w1 or b1, w2 or b2, fc1_factors, fc2_factors)
+def _groups(x: Tensor, weights: Weights) -> tuple[Any, ...]:
+    """The inputs that get one gradient each, stacked if the experts have tensors of their own."""
+    return x, *weights.fc1.parameters(), *weights.fc2.parameters(), *weights.flat_factors()
 
 
-def _trained(plan: str, needed: list[bool]) -> list[bool]:
-    """For each factor, whether it gets a gradient."""
-    pairs = compress(needed[-2:], Plan.parse(plan).choice.ranks)
-    return [is_needed for is_needed in pairs for _ in Factors._fields]
+def _empty_gradient(group: ExpertTensors) -> Tensor:
+    if isinstance(group, Tensor):
+        return group.new_empty(group.shape)
+    return group[0].new_empty(len(group), *group[0].shape)
 
 
-def _weights(w1: list[Tensor], b1: list[Tensor], w2: list[Tensor], b2: list[Tensor]) -> Weights:
-    def held(tensors: list[Tensor]) -> ExpertTensors:
-        if not _are_stacked(w1):
-            return tuple(tensors)
-        return tensors[0] if len(tensors) == 1 else Packed(*tensors)
-
-    return Weights(*(Projection(held(w), held(b) if b else None) for w, b in ((w1, b1), (w2, b2))))
-
-
-def _are_stacked(weights: list[Tensor]) -> bool:
-    return weights[0].dim() > 2
-
-
-def _empty_gradients(weights: Sequence[list[Tensor]], needed: list[bool]) -> list[Tensor | None]:
-    experts = () if _are_stacked(weights[0]) else (len(weights[0]),)
-    return [
-        each[0].new_empty(*experts, *each[0].shape) if is_needed else None
-        for each, is_needed in zip(weights, needed[1:5], strict=True)
-    ]
+def _wanted(needed: list[bool], weights: Weights) -> Wanted:
+    x, w1, b1, w2, b2, *factors = needed
+    split = len(weights.fc1.factors or ())
+    return Wanted(True, x, w1 or b1, w2 or b2, any(factors[:split]), any(factors[split:]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.plan, x, assignment, probs, *weights = inputs
-    (*parameters, factors), (r1, r2) = weights, Plan.parse(ctx.plan).choice.ranks
-    groups = ([x], *parameters, factors[:2] if r1 else [], factors[-2:] if r2 else [])
-    ctx.needed = [any(t.requires_grad for t in each) for each in groups]
-    ctx.lengths = [*map(len, weights)]
-    _, h = output
+    (ctx.plan, x, assignment, probs, tensors), (_, h) = inputs, output
+    groups = _groups(x, weights := Plan.parse(ctx.plan).weights(tensors))
+    ctx.needed = [any(each.requires_grad for each in whole_tensors(group)) for group in groups]
+    ctx.wanted = _wanted(ctx.needed, weights)
     ctx.mark_non_differentiable(h)
     ctx.set_materialize_grads(False)
-    kept = x if _wanted(ctx.needed).reads_x else x.new_empty(0)
-    ctx.save_for_backward(h, kept, assignment, probs, *(t for each in weights for t in each))
+    kept = x if ctx.wanted.reads_x else x.new_empty(0)
+    ctx.save_for_backward(h, kept, assignment, probs, *tensors)
 
 
 def _differentiate(backward: CustomOpDef, ctx: Any, dy: Tensor, _: None) -> tuple[object, ...]:
-    h, x, assignment, probs, *flat = ctx.saved_tensors
-    weights = [[flat.pop(0) for _ in range(length)] for length in ctx.lengths]
-    wanted, plan = _wanted(ctx.needed), Plan.parse(ctx.plan)
-    report_flops(
-        plan.problem, plan.num_rows(probs), wanted.dx + wanted.fc1, 1 + wanted.fc2, low_rank=2
-    )
-    dp, *given = backward(ctx.plan, ctx.needed, dy, h, x, assignment, probs, *weights)
-    dx, *gradients = (given.pop(0) if is_needed else None for is_needed in ctx.needed[:5])
-    dfactors = [given.pop(0) if each else None for each in _trained(ctx.plan, ctx.needed)]
-    is_stacked = _are_stacked(weights[0])
-    each = (
-        [None] * length if gradient is None else [gradient] if is_stacked else [*gradient.unbind()]
-        for gradient, length in zip(gradients, ctx.lengths[:4], strict=True)
-    )
-    return None, dx, None, dp, *each, dfactors
+    plan, (h, x, assignment, probs, *tensors) = Plan.parse(ctx.plan), ctx.saved_tensors
+    report_flops(plan.problem, plan.num_rows(probs), ctx.wanted)
+    dp, *given = backward(ctx.plan, ctx.needed, dy, [h, x, assignment, probs], tensors)
+    gradients: list[Tensor | None] = []
+    for group, is_needed in zip(_groups(x, plan.weights(tensors)), ctx.needed, strict=True):
+        if not is_needed:
+            gradients += [None] * len(whole_tensors(group))
+        else:
+            gradients += [given.pop(0)] if isinstance(group, Tensor) else given.pop(0).unbind()
+    return None, gradients[0], None, dp, gradients[1:]
 
 
 def _register(name: str, *tags: torch.Tag) -> tuple[CustomOpDef, CustomOpDef]:

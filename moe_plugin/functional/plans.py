@@ -6,34 +6,27 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moe_plugin.backends.activation import Activation
+from moe_plugin.backends.interface import Weights
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.inputs import compute_dtype, dtype_source
 from moe_plugin.functional.ops import Plan
 
 
-def plan_for(
-    choice: EngineChoice,
-    device: torch.device,
-    dtype: torch.dtype,
-    is_routed: bool,
-    top_k: int | None,
-) -> tuple[str, bool, bool]:
+def plan_for(choice: EngineChoice, batch: Batch, weights: Weights) -> tuple[str, bool, bool]:
     """Return the plan's text, and its engine's `traceable` and `counts_on_device`."""
-    activation = [getattr(choice.activation, name) for name in Activation.__dataclass_fields__]
+    is_routed = isinstance(batch.assignment, Routing)
     fields = (
         choice.sizes,
-        activation,
+        [getattr(choice.activation, name) for name in Activation.__dataclass_fields__],
         choice.needs,
         choice.ranks,
         () if choice.storage is None else choice.storage,
         (choice.backend, choice.fp8, choice.interleave),
+        (is_routed, getattr(batch.assignment, "top_k", None)),
     )
-    return _plan(
-        *(tuple(_fixed(value) for value in each) for each in fields),
-        device,
-        dtype,
-        is_routed,
-        _fixed(top_k),
-    )
+    device, dtype = weights.first.device, compute_dtype(dtype_source(batch, weights))
+    return _plan(*(tuple(_fixed(value) for value in each) for each in fields), device, dtype)
 
 
 def _fixed(value: object) -> object:

@@ -117,13 +117,14 @@ def activate(h: Tensor, activation: Activation) -> Tensor:
         "situ": lambda z: capped(z, activation.gate_softcap) * torch.sigmoid(z),
         "squared_relu": lambda z: F.relu(z) ** 2,
     }
-    function = functions[activation.function]
+    function, limit = functions[activation.function], activation.clamp
     if not activation.gated:
         return function(h)
     gate, up = h.chunk(2, dim=1)
-    if limit := activation.clamp:
-        gate, up = gate.clamp(max=activation.gate_clamp), up.clamp(-limit, limit)
-    return function(gate) * (capped(up, activation.up_softcap) + activation.linear_offset)
+    gate = function(gate.clamp(max=limit) if limit and not activation.post_clamp else gate)
+    gate = gate.clamp(max=limit) if activation.post_clamp else gate
+    up = capped(up.clamp(-limit, limit) if limit else up, activation.up_softcap)
+    return gate * (up + activation.linear_offset if activation.linear_offset else up)
 
 
 class Difference(NamedTuple):

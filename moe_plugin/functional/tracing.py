@@ -11,7 +11,9 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional import ops
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.flops import is_dispatch_mode_active, report_flops
-from moe_plugin.functional.inputs import checked_batch, compute_dtype, dtype_source
+from moe_plugin.functional.inputs import checked_batch, compute_dtype
+
+Eagerly = Callable[[Batch, Weights], Tensor]
 
 
 def are_temporary(weights: Weights) -> bool:
@@ -31,13 +33,11 @@ def prefers_op(weights: Weights) -> bool:
 
 
 def through_op(
-    choice: EngineChoice,
-    batch: Batch,
-    weights: Weights,
-    obstacle: str,
-    eagerly: Callable[[Batch, Weights], Tensor],
+    choice: EngineChoice, batch: Batch, weights: Weights, obstacle: str, eagerly: Eagerly
 ) -> Tensor:
     """Run the op or, if there is an obstacle, break the graph with the reason and run eagerly."""
+    from moe_plugin.functional.plans import plan_for  # It imports the compiler.
+
     (x, probs, assignment), first = batch, weights.first
     if isinstance(assignment, Routing):
         if assignment.most_rows is not None:
@@ -45,7 +45,7 @@ def through_op(
         assignment = assignment.indices
     if forward_ad._current_level >= 0:  # The op would give zeros, where eager mode refuses.
         obstacle = obstacle or "it has no forward-mode derivative"
-    plan, is_traceable, counts_on_device = plan_of(choice, batch, weights)
+    plan, is_traceable, counts_on_device = plan_for(choice, batch, weights)
     if not is_traceable:
         obstacle = obstacle or "its backend runs an autograd graph of its own"
     if obstacle and not first.is_meta:
@@ -59,20 +59,9 @@ def through_op(
         problem = ops.Plan.parse(plan).problem
         if first.is_meta:  # Only the fake kernel will run, and it checks nothing.
             checked_batch(problem, batch)
-        report_flops(problem, batch.num_rows, fc1=1, fc2=1, low_rank=1)
+        report_flops(problem, batch.num_rows)
     elif first.is_cuda and not (counts_on_device and assignment.is_cuda):
         op = ops.uncapturable_experts
-    parameters = (*weights.fc1.parameters(), *weights.fc2.parameters(), weights.flat_factors())
-    lists = [[*whole_tensors(tensors)] for tensors in parameters]
-    y, _ = op(plan, x.to(compute_dtype(x)), assignment, probs, *lists)
+    tensors = [*weights.flat(), *weights.flat_factors()]
+    y, _ = op(plan, x.to(compute_dtype(x)), assignment, probs, tensors)
     return y
-
-
-def plan_of(choice: EngineChoice, batch: Batch, weights: Weights) -> tuple[str, bool, bool]:
-    """`plans.plan_for` of this call."""
-    from moe_plugin.functional.plans import plan_for  # It imports the compiler.
-
-    device, assignment = weights.first.device, batch.assignment
-    dtype = compute_dtype(dtype_source(batch, weights))
-    top_k = assignment.top_k if isinstance(assignment, Routing) else None
-    return plan_for(choice, device, dtype, isinstance(assignment, Routing), top_k)

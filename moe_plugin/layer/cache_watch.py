@@ -3,17 +3,15 @@
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from moe_plugin.backends.engine import Dgrads
 from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.weight_cache import WeightCache
-from moe_plugin.functional.gradients import Backward, Demand, GradientPolicy
+from moe_plugin.functional.gradients import Backward, Delivered, Demand, GradientPolicy, Nodes
 from moe_plugin.layer.guard import GradientGuard
 from moe_plugin.layer.main_grad import MainGradPolicy
 
 
-class WatchingPolicy(GradientPolicy):
+class WatchingPolicy:
     """Follows `policy`, and then guards the gradients for the cache's sake."""
 
     def __init__(self, policy: GradientPolicy, owner: MainGradPolicy, cache: WeightCache) -> None:
@@ -22,9 +20,7 @@ class WatchingPolicy(GradientPolicy):
     def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
         return self._policy.graph_inputs(weights)
 
-    def backward(
-        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
-    ) -> tuple[Dgrads, list[Tensor | None]]:
+    def backward(self, run: Backward, weights: Weights, nodes: Nodes) -> Delivered:
         dgrads, gradients = self._policy.backward(run, weights, nodes)
         if self._cache.promise is not None:
             returned = [index for index, each in enumerate(gradients) if each is not None]

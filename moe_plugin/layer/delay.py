@@ -3,28 +3,31 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 from wrapt import register_post_import_hook
 
-from moe_plugin.backends.engine import Destinations, Dgrads
+from moe_plugin.backends.engine import Destinations
 from moe_plugin.backends.interface import Weights
-from moe_plugin.functional.gradients import Backward, Demand, GradientPolicy
+from moe_plugin.functional.gradients import BUFFER_LOCK, Backward, Delivered, Demand, Nodes
 from moe_plugin.layer.main_grad import MainGradPolicy
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
+_HOOKED = "a parameter has a hook"
+_probes = 0  # how many hooks `_has_hooks` has registered
 
-class DelayingPolicy(GradientPolicy):
+
+class DelayingPolicy:
     """For one call. The gradients go where `owner` says, but later."""
 
     def __init__(self, owner: MainGradPolicy, queue: WgradQueue) -> None:
         self._owner, self._queue = owner, queue
         self._hidden: list[bool] | None = None  # which parameters are trained, if they are hidden
-
-    def obstacle_to_tracing(self, weights: Weights) -> str:
-        return "with delay_wgrad, its gradients arrive after backward"
 
     def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
         """An anchor stands for parameters that Megatron would reduce at autograd's first visit."""
@@ -35,22 +38,40 @@ class DelayingPolicy(GradientPolicy):
         self._is_linked, self._queue.next_call_is_linked = self._queue.next_call_is_linked, False
         return (torch.empty((), device="cpu", requires_grad=True),)
 
-    def backward(
-        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
-    ) -> tuple[Dgrads, list[Tensor | None]]:
+    def backward(self, run: Backward, weights: Weights, nodes: Nodes) -> Delivered:
         parameters = (weights := self._owner.leaders(weights)).flat()
         if self._hidden is not None:
             wanted = _wanted_behind(nodes[0], parameters, self._hidden, self._is_linked)
         else:
             demands = [*map(Demand.of, parameters, nodes)]
             wanted = [demand is Demand.ACCUMULATION for demand in demands]
-            if Demand.VALUE in demands or _must_run_now(parameters, nodes, wanted):
+            if Demand.VALUE in demands or self._must_run_now(parameters, nodes, wanted):
                 self._queue.expect_idle_call()
                 return self._owner.backward(run, weights, nodes)
         dgrads = run(None if any(wanted) else Destinations())
         if dgrads.wgrad is not None:
             self._queue.put(dgrads.wgrad, weights, wanted, self._owner)
         return dgrads, [None] * len(nodes)
+
+    def _must_run_now(self, parameters: Sequence[Tensor], nodes: Nodes, wanted: list[bool]) -> bool:
+        """Whether something takes a gradient by a path on which its guard would not notice."""
+        trained = [*compress(parameters, wanted)]
+        reason = next(filter(None, map(_unguarded_path, trained)), "")
+        # Probing the nodes is slow. It finds nothing new until some hook is registered somewhere.
+        with BUFFER_LOCK:
+            state = RemovableHandle.next_id - _probes, [*map(id, trained)]
+        if not reason and state != self._queue.state_without_hooks:
+            if any(map(_has_hooks, compress(nodes, wanted))):
+                reason = _HOOKED
+            else:
+                self._queue.state_without_hooks = state
+        if reason:
+            warnings.warn(
+                f"delay_wgrad: {reason}, so the experts' gradients are computed during backward. "
+                "Results are right, and backward_dw() has nothing left to overlap.",
+                stacklevel=1,
+            )
+        return bool(reason)
 
 
 @functools.cache
@@ -86,35 +107,22 @@ def _wanted_behind(
     return [demand is Demand.ACCUMULATION for demand in demands]
 
 
-def _must_run_now(
-    parameters: Sequence[Tensor], nodes: Sequence[Node | None], wanted: list[bool]
-) -> bool:
-    """Whether something takes a gradient by a path on which its guard would not notice."""
-    for parameter, node, is_wanted in zip(parameters, nodes, wanted, strict=True):
-        if is_wanted and node is not None and (reason := _unguarded_path(parameter, node)):
-            warnings.warn(
-                f"delay_wgrad: {reason}, so the experts' gradients are computed during backward. "
-                "Results are right, and backward_dw() has nothing left to overlap.",
-                stacklevel=1,
-            )
-            return True
-    return False
-
-
-def _unguarded_path(parameter: Tensor, node: Node) -> str:
+def _unguarded_path(parameter: Tensor) -> str:
     if not parameter.is_leaf:
         return "the weights are computed"
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks or _has_hooks(node):
-        return "a parameter has a hook"
-    if parameter.grad is not None and parameter.grad._base is not None:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return _HOOKED
+    if (grad := parameter.grad) is not None and grad._base is not None:
         return "a parameter's .grad is part of another tensor"
     return ""
 
 
-def _has_hooks(node: Node) -> bool:
+def _has_hooks(node: Any) -> bool:
     """A node does not list its hooks, but the handle of a new one shows the others."""
+    global _probes
     for register in (node.register_prehook, node.register_hook):
-        with register(_has_hooks) as handle:
-            if len(handle.hooks_dict_ref() or ()) > 1:
+        with BUFFER_LOCK, register(_has_hooks) as handle:
+            _probes += 1
+            if len(handle.hooks_dict_ref()) > 1:
                 return True
     return False

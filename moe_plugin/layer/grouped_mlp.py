@@ -154,7 +154,9 @@ class GroupedMLP(nn.Module):
             return self._eagerly(batch, weights)
         if self._fp8:
             self._weight_cache.end()  # Nothing watches the gradients that the op returns.
-        obstacle = self._policy(self._owners_policy(weights)).obstacle_to_tracing(weights)
+        obstacle = self._owners_policy(weights).obstacle_to_tracing(weights)
+        if self._queue is not None:
+            obstacle = "with delay_wgrad, its gradients arrive after backward"
         if self._graphs is not None:
             obstacle = "it replays CUDA graphs"
         return through_op(self._choice(weights.ranks), batch, weights, obstacle, self._eagerly)
@@ -174,9 +176,10 @@ class GroupedMLP(nn.Module):
         if self._queue is None:
             return False
         # Not the parameters of LoRA's wrappers, whose gradients never wait.
-        linears = (each for each in self.modules() if isinstance(each, GroupedLinear))
         return bool(self._queue) or any(
-            p.requires_grad and not p.is_meta for linear in linears for p in linear.parameters()
+            parameter.requires_grad and not parameter.is_meta
+            for linear in (self.linear_fc1, self.linear_fc2)
+            for parameter in unwrapped(linear).parameters()
         )
 
     def backward_dw(self) -> None:
@@ -255,8 +258,8 @@ class GroupedMLP(nn.Module):
         engine = self._choice(weights.ranks).engine_for(weights.first)
         if engine is not self._engine:
             self._engine = engine
-        owner, cache = self._owners_policy(weights), None
-        policy = self._policy(owner)
+        owner, queue, cache = self._owners_policy(weights), self._queue, None
+        policy: GradientPolicy = owner if queue is None else DelayingPolicy(owner, queue)
         if self._fp8 and not are_temporary(weights):
             cache = self._weight_cache
             policy = WatchingPolicy(policy, owner, cache)
@@ -267,14 +270,10 @@ class GroupedMLP(nn.Module):
         options = self._activation, self._needs, self._fp8, self._interleave, ranks
         return EngineChoice(self._requested_backend, sizes, *options)
 
-    def _policy(self, owner: MainGradPolicy) -> GradientPolicy:
-        return owner if self._queue is None else DelayingPolicy(owner, self._queue)
-
     def _projection(self, linear: nn.Module) -> Projection:
         """Unless it is asked for LoRA's factors, peft's wrapper merges them into the weight."""
-        if isinstance(linear, GroupedLinear) or not takes_factors(
-            self._requested_backend, self._fp8
-        ):
+        is_plain = isinstance(linear, GroupedLinear)
+        if is_plain or not takes_factors(self._requested_backend, self._fp8):
             return linear(None)
         from moe_plugin.layer.peft_lora import projection_with_factors  # It imports the compiler.
 
@@ -282,9 +281,8 @@ class GroupedMLP(nn.Module):
 
     def _held_weights(self) -> Weights:
         """As `_weights`, without running the projections' hooks."""
-        return Weights(
-            *(unwrapped(each).projection() for each in (self.linear_fc1, self.linear_fc2))
-        )
+        fc1, fc2 = unwrapped(self.linear_fc1), unwrapped(self.linear_fc2)
+        return Weights(fc1.projection(), fc2.projection())
 
     def _end_caching(self) -> None:
         if self._fp8:
@@ -305,7 +303,9 @@ class GroupedMLP(nn.Module):
         return GroupedLinear(*arguments)
 
     def _weights(self) -> Weights:
-        return Weights(self._projection(self.linear_fc1), self._projection(self.linear_fc2))
+        linears: Any = self._modules  # `getattr` is slow on a module.
+        fc1, fc2 = linears["linear_fc1"], linears["linear_fc2"]
+        return Weights(self._projection(fc1), self._projection(fc2))
 
     def _owners_policy(self, weights: Weights) -> MainGradPolicy:
         return MAIN_GRAD

@@ -41,13 +41,8 @@ class GradientGuard(Tensor):
                 return gradient
             gradient = gradient.read()
         dtype = getattr(parameter, "grad_dtype", None) if gradient is None else gradient.dtype
-        guard = cls._make_wrapper_subclass(
-            cls,
-            parameter.shape,
-            parameter.stride(),
-            dtype=dtype or parameter.dtype,
-            device=parameter.device,
-        )
+        shape, stride, dtype = parameter.shape, parameter.stride(), dtype or parameter.dtype
+        guard = cls._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=parameter.device)
         guard.parameter, guard.attribute = weakref.ref(parameter), attribute
         guard.gradient, guard.awaited = gradient, []
         setattr(parameter, attribute, guard)
@@ -68,7 +63,8 @@ class GradientGuard(Tensor):
             self._allocated().add_(term)
 
     def leave_if_idle(self) -> None:
-        if not (self.awaited or any(cache.promise for cache in self.caches)) and self.is_in_place:
+        is_watched = self.caches and any(cache.promise for cache in self.caches)
+        if not (self.awaited or is_watched) and self.is_in_place:
             setattr(self.parameter(), self.attribute, self.gradient)
 
     def read(self) -> Tensor:
@@ -87,9 +83,8 @@ class GradientGuard(Tensor):
     def _allocated(self) -> Tensor:
         if self.gradient is None:
             layout = self.shape, self.stride()
-            self.gradient = torch.empty_strided(
-                *layout, dtype=self.dtype, device=self.device
-            ).zero_()
+            empty = torch.empty_strided(*layout, dtype=self.dtype, device=self.device)
+            self.gradient = empty.zero_()
         return self.gradient
 
     def _zeroed(self) -> Tensor:

@@ -6,23 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moe_plugin.backends.engine import Destinations, Dgrads
-from moe_plugin.backends.interface import Destination, ProjectionDestinations, Weights
+from moe_plugin.backends.interface import Destination, Weights
 from moe_plugin.functional.gradients import (
+    BUFFER_LOCK,
     Backward,
+    Delivered,
     Demand,
-    GradientPolicy,
     Gradients,
+    Nodes,
+    follow_last_writer,
     stream_of,
-    writing_buffers,
 )
 from moe_plugin.layer.guard import GradientGuard
 
 
-class MainGradPolicy(GradientPolicy):
+class MainGradPolicy:
     """A GEMM adds to `main_grad` itself. A parameter that has none is left to autograd."""
 
     def leaders(self, weights: Weights) -> Weights:
@@ -36,9 +36,8 @@ class MainGradPolicy(GradientPolicy):
         """Where the gradient stays until the update, or None if it is taken away before that."""
         # Megatron-FSDP leaves a `main_grad` behind that it has taken back.
         is_kept = not hasattr(parameter, "get_main_grad")
-        return (
-            "main_grad" if getattr(parameter, "main_grad", None) is not None and is_kept else "grad"
-        )
+        has_buffer = getattr(parameter, "main_grad", None) is not None
+        return "main_grad" if has_buffer and is_kept else "grad"
 
     def buffer_of(self, parameter: Any) -> Destination | None:
         if self.attribute_for(parameter) == "grad":
@@ -67,31 +66,22 @@ class MainGradPolicy(GradientPolicy):
         return None
 
     def obstacle_to_tracing(self, weights: Weights) -> str:
+        """Why the call cannot be a custom op, which only returns gradients. Empty if it can."""
         is_ours = any(p.requires_grad and self.attribute_for(p) != "grad" for p in weights.flat())
         return "its gradients go to main_grad" if is_ours else ""
 
-    def backward(
-        self, run: Backward, weights: Weights, nodes: Sequence[Node | None]
-    ) -> tuple[Dgrads, list[Tensor | None]]:
+    def backward(self, run: Backward, weights: Weights, nodes: Nodes) -> Delivered:
         parameters = (weights := self.leaders(weights)).flat()
         demands = [*map(Demand.of, parameters, nodes)]
         buffers = [
             self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None
             for parameter, demand in zip(parameters, demands, strict=True)
         ]
-        # This is the usual case, and the bookkeeping of `Gradients` would add to its host time.
-        if all(buffers) and isinstance(weights.fc1.weight, Tensor):
-            half = len(buffers) // 2
-            into = Destinations(
-                ProjectionDestinations(*buffers[:half]), ProjectionDestinations(*buffers[half:])
-            )
-            with writing_buffers(weights):
-                dgrads = run(into)
-            return dgrads, [*map(self.announce, parameters)]
         gradients = Gradients(weights, [each is not Demand.NOTHING for each in demands], buffers)
         if not any(buffers):
             return run(gradients.destinations), gradients.finish()
-        with writing_buffers(weights):
+        with BUFFER_LOCK:
+            follow_last_writer(parameters[0])
             dgrads, results = run(gradients.destinations), gradients.finish()
         each = zip(parameters, buffers, results, strict=True)
         return dgrads, [self.announce(p) if buffer else result for p, buffer, result in each]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from moe_plugin.backends.engine import PendingWgrad
 from moe_plugin.backends.interface import Destination, Weights
-from moe_plugin.functional.gradients import BUFFER_LOCK, Gradients, stream_of, writing_buffers
+from moe_plugin.functional.gradients import BUFFER_LOCK, Gradients, follow_last_writer, stream_of
 from moe_plugin.layer.guard import GradientGuard
 from moe_plugin.layer.main_grad import MainGradPolicy
 
@@ -27,6 +27,7 @@ class WgradQueue:
         self._idle_calls = 0  # one for each pass whose wgrads have run early or were dropped
         # Whether a node before the layer's next call has the parameters as its inputs.
         self.next_call_is_linked = False
+        self.state_without_hooks: object = None  # in which `delay.py` last probed, and found none
 
     def __len__(self) -> int:
         with BUFFER_LOCK:
@@ -76,9 +77,11 @@ class WgradQueue:
                 self._drop_oldest()
 
     def _run_oldest(self) -> dict[Tensor, Tensor | None]:
+        if torch.is_inference_mode_enabled():  # A gradient must not become an inference tensor.
+            with torch.inference_mode(False):
+                return self._run_oldest()
         self._waiting[0].check_operands()
-        with torch.inference_mode(False), torch.no_grad():
-            return self._waiting.popleft().run()
+        return self._waiting.popleft().run()
 
     def _drop_oldest(self) -> None:
         oldest = self._waiting.popleft()
@@ -110,12 +113,14 @@ class _Waiting:
             guard.awaited.append(ticket)
         self._operands = [(each, each._version) for each in wgrad.operands()]
         self._weight_versions = [(p, p._version) for p in self._parameters if p.requires_grad]
-        stream = stream_of(weights.first)
+        stream = stream_of(self._parameters[0])
         self._dgrads_done = None if stream is None else stream.record_event()
 
     def is_skipped(self) -> bool:
-        guards = self._guards.values()
-        return bool(guards) and not any(self._ticket in g.awaited and g.is_in_place for g in guards)
+        for guard in self._guards.values():
+            if self._ticket in guard.awaited and guard.is_in_place:
+                return False
+        return bool(self._guards)
 
     def forget_replaced_gradients(self) -> None:
         for guard in self._guards.values():
@@ -140,7 +145,7 @@ class _Waiting:
     def check_operands(self) -> None:
         self.check_weights()
         for operand, version in self._operands:
-            freed = operand.numel() > 0 and operand.untyped_storage().nbytes() == 0
+            freed = not operand.untyped_storage().nbytes() and operand.numel()
             if freed or operand._version != version:
                 event = "freed" if freed else "modified in place"
                 raise RuntimeError(
@@ -150,23 +155,24 @@ class _Waiting:
                 )
 
     def run(self) -> dict[Tensor, Tensor | None]:
+        """Call this under `BUFFER_LOCK`."""
         wanted, buffers, owner = self._wanted, self._buffers, self._owner
         for index, parameter in enumerate(self._parameters):
             if (guard := self._guards.get(index)) is None:  # Its buffer is lent only now.
                 buffers[index] = owner.buffer_of(parameter) if wanted[index] else None
             elif self._ticket not in guard.awaited:
                 wanted[index], buffers[index] = False, None
-        with writing_buffers(self._weights) as stream:
-            if stream is not None and self._dgrads_done is not None:  # It may not be backward's.
-                stream.wait_event(self._dgrads_done)
-                for operand, _ in self._operands:
-                    if operand.device == stream.device:
-                        operand.record_stream(stream)
-            gradients = Gradients(self._weights, wanted, buffers)
-            self._wgrad.run(gradients.destinations)
-            for index, gradient in enumerate(gradients.finish()):
-                if gradient is not None:
-                    self._guards[index].accumulate(gradient, adopt=True)
+        stream = follow_last_writer(self._parameters[0])
+        if stream is not None and self._dgrads_done is not None:  # It may not be backward's.
+            stream.wait_event(self._dgrads_done)
+            for operand, _ in self._operands:
+                if operand.device == stream.device:
+                    operand.record_stream(stream)
+        gradients = Gradients(self._weights, wanted, buffers)
+        self._wgrad.run(gradients.destinations)
+        for index, gradient in enumerate(gradients.finish()):
+            if gradient is not None:
+                self._guards[index].accumulate(gradient, adopt=True)
         self.release_guards()
         each = zip(self._parameters, buffers, strict=True)
         return {

@@ -14,7 +14,7 @@ from moe_plugin.backends.storage import Storage
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.ops import Plan
-from moe_plugin.functional.tracing import plan_of
+from moe_plugin.functional.plans import plan_for
 from moe_plugin.layer.options import Options
 from moe_plugin.layer.routed_experts import run_experts
 from moe_plugin.transformers import coverage, packed
@@ -96,7 +96,7 @@ def _forward(
     indices = top_k_index.masked_fill(top_k_index >= num_experts, -1)
     batch = Batch(hidden_states, top_k_weights, Routing(indices))
     if (torch.compiler.is_compiling() or not coverage.has_reported) and not weights.first.is_meta:
-        _report(plan_of(choice, batch, weights)[0])
+        _report(plan_for(choice, batch, weights)[0])
     return run_experts(choice, batch, weights).to(hidden_states.dtype)
 
 

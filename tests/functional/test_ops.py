@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 from moe_plugin import routed_experts
-from moe_plugin.backends.interface import whole_tensors
 from moe_plugin.backends.six_gemms import SixGemms
+from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.functional import ops
 from moe_plugin.functional.plans import plan_for
 from tests.support import exhaustive
@@ -56,19 +56,16 @@ def test_opcheck(layout, routed):
     layer = make_layer("torch", layout=layout, bias=routed)
     inputs = make_routes(layer, [[0, 3], [1, 1]]) if routed else make_batch(layer, [3, 0, 2, 1])
     x, choices, probs, dy = vars(inputs).values()
-    plan, *_ = plan_for(layer._choice(), x.device, x.dtype, routed, None)
-    lists = [
-        [*whole_tensors(each)]
-        for projection in weights_of(layer)
-        for each in projection.parameters()
-    ]
-    lists.append([])  # no factors
-    torch.library.opcheck(ops.experts, (plan, x, choices, probs, *lists))
+    weights = weights_of(layer)
+    batch = Batch(x, probs, Routing(choices) if routed else choices)
+    plan, *_ = plan_for(layer._choice(), batch, weights)
+    tensors = list(weights.flat())
+    torch.library.opcheck(ops.experts, (plan, x, choices, probs, tensors))
     with torch.no_grad():
-        _, h = ops.experts(plan, x, choices, probs, *lists)
-    inputs = x.detach(), choices, probs.detach(), *([t.detach() for t in each] for each in lists)
-    needed = [True, True, routed, *[False] * 4]
-    torch.library.opcheck(ops.experts_backward, (plan, needed, dy, h, *inputs))
+        _, h = ops.experts(plan, x, choices, probs, tensors)
+    saved, tensors = [h, x.detach(), choices, probs.detach()], [t.detach() for t in tensors]
+    needed = [True, True, routed, False, False]
+    torch.library.opcheck(ops.experts_backward, (plan, needed, dy, saved, tensors))
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,17 @@ def clamping_at_the_node(parameter):
     return node
 
 
+def hooking_a_node_later(layer):
+    """After a pass that found no hook, and between the next forward and its backward."""
+    loss(layer).backward()
+    layer.backward_dw()
+    total = loss(layer, 1)
+    clamping_at_the_node([*layer.parameters()][-1])
+    total.backward()
+    layer.backward_dw()
+    update(layer)
+
+
 def consuming(parameter):
     def consume(parameter):
         parameter.data.sub_(0.01 * parameter.grad.sign())
@@ -212,6 +223,7 @@ ORDERS = {
     "a hook and a regulariser": (hooked(clamping), EARLY),
     "a hook and backward(inputs=...)": (hooked(clamping, with_inputs=True), EARLY),
     "a hook on the node": (hooked(clamping_at_the_node), EARLY),
+    "a later hook on the node": (hooking_a_node_later, EARLY),
     "an optimizer in a hook": (hooked(consuming), EARLY),
     "overwrite_main_grad at first": (overwriting_only_at_first, DELAYED),
     "a flat .grad": (updating_from_a_flat_buffer("grad"), EARLY),

@@ -139,7 +139,7 @@ def test_another_stream_waits_for_the_dgrads_and_is_recorded_on_every_buffer(mon
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: recorded.append(pair))
     monkeypatch.setattr(
         "moe_plugin.backends.triton.launch.TritonKernels.wgrad",
-        lambda _, groups, *rows: read.extend([groups.offsets, *rows[:3]]),
+        lambda _, groups, operands, into: read.extend([groups.offsets, *operands[1:]]),
     )
     layer.backward_dw()
     side.wait_event.assert_called_once_with(backward.record_event.return_value)

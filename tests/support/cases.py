@@ -98,7 +98,8 @@ def engine_of(layer):
 def step_on(kernels, layer, x, counts, probs):
     """Forward and backward of the layer's weights, on these kernels and with no checks."""
     engine, request = SixGemms("", kernels), Request(weights := weights_of(layer))
-    into = Gradients(weights, [each.requires_grad for each in weights.flat()]).destinations
+    trained = [each.requires_grad for each in weights.flat()]
+    into = Gradients(weights, trained, [None] * len(trained)).destinations
     with torch.no_grad():
         engine.backward(request, *engine.forward(request, x, probs, counts), into)
 

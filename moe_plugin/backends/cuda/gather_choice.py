@@ -14,13 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_plugin.backends import step
 from moe_plugin.backends.cuda.launch import CudaKernels
-from moe_plugin.backends.engine import Destinations, Request, Wanted
+from moe_plugin.backends.engine import Wanted
 from moe_plugin.backends.gpu import cache, self_check
 from moe_plugin.backends.gpu.limits import forced_fused_gather
-from moe_plugin.backends.gpu.trial import added_to, difference_in_kernels
-from moe_plugin.backends.interface import AnyKernels, Problem, Projection, Weights
+from moe_plugin.backends.gpu.trial import RandomStep, difference_in_kernels
+from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
 
@@ -108,40 +107,19 @@ def _routed_step(kernels: CudaKernels, tokens: int, bias: bool) -> Callable[[], 
 
     With LoRA, it trains the factors and not the weights, as nearly every such job does.
     """
-    problem, engine = kernels.problem, SixGemms("cuda", kernels)
-    generator = torch.Generator(problem.device).manual_seed(0)
+    problem, generator = kernels.problem, torch.Generator(kernels.problem.device).manual_seed(0)
 
-    def random(*shape: int, dtype: torch.dtype = problem.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=dtype, device=problem.device)
+    def random(*shape: int, scale: float = 1.0, dtype: torch.dtype = problem.dtype) -> Tensor:
+        values = torch.empty(shape, dtype=dtype, device=problem.device)
+        return values.normal_(std=scale, generator=generator)
 
-    def projections(dtype: torch.dtype) -> list[Projection]:
-        each = functools.partial(random, problem.num_experts, dtype=dtype)
-        return [
-            Projection(each(rows, columns).mul_(columns**-0.5), each(rows) if bias else None)
-            for rows, columns in problem.weight_shapes()
-        ]
-
-    factors = [
-        random(problem.num_experts, rows, columns).mul_(columns**-0.5)
-        for (out, in_), rank in zip(problem.weight_shapes(), problem.ranks, strict=True)
-        for rows, columns in ((rank, in_), (out, rank))
-        if rank
-    ]
-    weights = Weights(*projections(problem.dtype)).with_factors(problem.ranks, factors)
     lora = Wanted(fc1=False, fc2=False, fc1_factors=True, fc2_factors=True)
-    request, grads = Request(weights, lora if factors else Wanted()), projections(torch.float32)
-    into = Destinations(*map(added_to, grads))
+    wanted = lora if any(problem.ranks) else Wanted()
+    step = RandomStep(SixGemms("cuda", kernels), random, bias, wanted)
     x, dy = (random(tokens, problem.hidden_size) for _ in range(2))
     probs = random(tokens, _TOP_K, dtype=torch.float32).sigmoid()
     indices = random(tokens, _TOP_K, problem.num_experts, dtype=torch.float32).argmax(-1)
-
-    def run() -> list[Tensor]:
-        y, saved = step.forward(engine, request, Batch(x, probs, Routing(indices)))
-        dx, dp, _, dfactors = step.backward(engine, request, dy, saved, into)
-        results = (y, dx, dp, *dfactors, *grads[0], *grads[1])
-        return [each for each in results if isinstance(each, Tensor)]
-
-    return run
+    return lambda: [*step.run(Batch(x, probs, Routing(indices)), dy).values()]
 
 
 def _milliseconds(run: Callable[[], object]) -> float:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.gpu.tile_table import tuned
+from moe_plugin.backends.gpu.tile_table import tuned, value_not_allowed
 from moe_plugin.backends.interface import Problem
 
 # As in kernels/layout.cuh.
@@ -124,11 +124,8 @@ def fault(arch: str, problem: Problem, tiles: Tiles) -> str | None:
             "cluster": [1, 2] if tile.uses_tma else [1],
             "band": range(1, 129),
         }
-        for name, values in allowed.items():
-            if (value := getattr(tile, name)) not in values:
-                ranged = isinstance(values, range)
-                choices = f"{values[0]} to {values[-1]}" if ranged else f"one of {values}"
-                return f"{kernel}.{name}={value!r} is not {choices}"
+        if reason := value_not_allowed(kernel, tile, allowed):
+            return reason
         if tile.shared_bytes > SHARED_LIMITS[arch]:
             return (
                 f"{kernel} needs {tile.shared_bytes} bytes of shared memory for its stages and "

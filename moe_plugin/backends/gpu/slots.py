@@ -3,7 +3,6 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,21 +36,20 @@ class Slots(NamedTuple):
 
 # The fields of `Slots` after its base, and whether a tensor map can express them.
 _Tables = tuple[Tensor, Tensor, int, int, bool]
+# E, then the bytes from each expert to the next or each one's distance, and the device.
+_Placement = tuple[int, int | tuple[int, ...], torch.device]
 
 
 def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
     """Find every expert's tensor, or return None if the kernels cannot use them where they lie."""
     if isinstance(tensors, Tensor):
-        base = tensors
-        experts, stride = base.shape[0], base.stride()[0] * base.itemsize
-        # A range is looked up in constant time, so the host's work does not grow with E.
-        even = range(0, experts * stride, stride) if stride else (0,) * experts
-        tables = _tables(even, base.device)
+        base, spacing = tensors, tensors.stride()[0] * tensors.itemsize
+        tables = _tables((base.shape[0], spacing, base.device))
         contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
     else:
         lowest, uneven = _from_lowest(*map(Tensor.data_ptr, tensors))
         base = tensors[lowest]
-        tables = _tables(uneven, base.device)
+        tables = _tables((len(tensors), uneven, base.device))
         contiguous = all(map(Tensor.is_contiguous, tensors))
     distances, coordinates, step, extent, mappable = tables
     reachable = not matrices or (mappable and base.data_ptr() % ALIGNMENT == 0)
@@ -70,21 +68,22 @@ class Writable:
     """Gives a wgrad the slots of its destinations, or of copies that it writes back on exit."""
 
     def __init__(self, into: ProjectionDestinations) -> None:
-        weight, bias = self._into = into
-        self._slots = weight and weight_slots(weight.tensors), bias and bias_slots(bias.tensors)
+        self._into = into
+        self._weight = into.weight and weight_slots(into.weight.tensors)
+        self._bias = into.bias and bias_slots(into.bias.tensors)
 
     def __enter__(self) -> tuple[Slots | None, Slots | None]:
-        return self._slots
+        return self._weight, self._bias
 
     def __exit__(self, error: object, *_: object) -> None:
-        for destination, slots in zip(self._into, self._slots, strict=True):
+        for destination, slots in (self._into.weight, self._weight), (self._into.bias, self._bias):
             if destination and slots and slots.is_copy and error is None:
                 torch._foreach_copy_(list(destination.tensors), list(slots.base))
 
 
 # Keyed by distances, not addresses: a stacked tensor needs no upload wherever it is allocated,
 # and storage that moves gets the right table with nothing to invalidate.
-_known: dict[tuple[Sequence[int], torch.device], _Tables] = {}
+_known: dict[_Placement, _Tables] = {}
 _MOST_KNOWN = 4096  # FSDP can place the experts anew at every step
 _held_by_graphs: dict[int, _Tables] = {}  # a replay may read these after they have left `_known`
 
@@ -96,33 +95,30 @@ def _from_lowest(*addresses: int) -> tuple[int, tuple[int, ...]]:
     return addresses.index(lowest), tuple(address - lowest for address in addresses)
 
 
-def _tables(distances: Sequence[int], device: torch.device) -> _Tables:
-    tables = _known.get((distances, device))
+def _tables(placement: _Placement) -> _Tables:
+    tables, device = _known.get(placement), placement[2]
     if capture.is_capturing(device):
         if tables is None:
             # Each replay writes these before it reads them. Like any other temporary they belong
             # to the graph's memory pool, so they must not be kept.
-            return _new_tables(distances, device)
+            return _new_tables(*placement)
         _held_by_graphs[id(tables)] = tables
     elif tables is None:
         if len(_known) == _MOST_KNOWN:
             del _known[next(iter(_known))]
-        make = functools.partial(_new_tables, distances, device)
-        tables = _known[distances, device] = capture.outside_graph_pools(make, device)
+        make = functools.partial(_new_tables, *placement)
+        tables = _known[placement] = capture.outside_graph_pools(make, device)
     return tables
 
 
-def _new_tables(distances: Sequence[int], device: torch.device) -> _Tables:
+def _new_tables(experts: int, spacing: int | tuple[int, ...], device: torch.device) -> _Tables:
+    distances = [e * spacing for e in range(experts)] if isinstance(spacing, int) else spacing
     step = math.gcd(*distances) or ALIGNMENT
     coordinates = [distance // step for distance in distances]
     extent = max(coordinates) + 1
-    return (
-        capture.constant(distances, device),
-        capture.constant(coordinates, device),
-        step,
-        extent,
-        step % ALIGNMENT == 0 and step <= _MAX_STRIDE and extent <= _MAX_EXTENT,
-    )
+    mappable = step % ALIGNMENT == 0 and step <= _MAX_STRIDE and extent <= _MAX_EXTENT
+    on_device = capture.constant(distances, device), capture.constant(coordinates, device)
+    return *on_device, step, extent, mappable
 
 
 def _of_copy(tensors: ExpertTensors, matrices: bool) -> Slots:

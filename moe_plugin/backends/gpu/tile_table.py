@@ -9,7 +9,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Self, TypeVar
 
@@ -81,6 +81,15 @@ def tuned(
         if reason := why_unusable(arch, problem, tiles):
             raise ValueError(reason)
     return tiles
+
+
+def value_not_allowed(kernel: str, tile: object, allowed: Mapping[str, Sequence]) -> str | None:
+    for name, values in allowed.items():
+        if (value := getattr(tile, name)) not in values:
+            is_range = isinstance(values, range)
+            choices = f"{values[0]} to {values[-1]}" if is_range else f"one of {values}"
+            return f"{kernel}.{name}={value!r} is not {choices}"
+    return None
 
 
 def read_table(path: Path) -> dict[Key, TileSettings]:

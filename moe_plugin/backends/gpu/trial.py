@@ -54,10 +54,8 @@ def difference_in_kernels(kernels: AnyKernels) -> str:
     stored = real._replace(num_experts=len(counts), hidden_size=hidden, ffn_hidden_size=width)
     small = stored._replace(interleave=None, storage=None)
     reference = (TorchFp8Kernels if real.fp8 else TorchKernels)(small._replace(device=_CPU))
-    engine, judge = (
-        SixGemms("", kernels.resized(small, _SMS)),
-        _error_in_fp8 if real.fp8 else _error,
-    )
+    engine = SixGemms("", kernels.resized(small, _SMS))
+    judge = _error_in_fp8 if real.fp8 else _error
     difference = _first_difference(engine, reference, judge, counts, (False, True), True, False)
     if real.storage and not difference:
         decoding = kernels.resized(stored._replace(ranks=(0, 0)), _SMS)
@@ -92,9 +90,7 @@ def difference_in_library(engine: Engine, count_alignment: int, bias: bool, dela
         limit = _FROM_UNQUANTISED.get(problem.fp8.scaling, _FROM_UNQUANTISED["fp8"])
         judge = functools.partial(_error_in_norm, limit=limit)
     is_aligned = count_alignment > 1
-    pattern = (
-        (count_alignment, 0, count_alignment, count_alignment) if is_aligned else (37, 0, 1, 14)
-    )
+    pattern = [count_alignment * n for n in (1, 0, 1, 1)] if is_aligned else [37, 0, 1, 14]
     counts = [pattern[expert % len(pattern)] for expert in range(problem.num_experts)]
     # Routing gives counts of any size, so an engine that needs them aligned never gets it.
     routings = (False,) if is_aligned else (False, True)
@@ -142,8 +138,7 @@ def _error_in_fp8(error: Tensor, reference: Tensor) -> str:
 def _step(
     engine: Engine, counts: Sequence[int], bias: bool, delay: bool, routed: bool
 ) -> dict[str, Tensor]:
-    problem = engine.problem
-    generator = torch.Generator().manual_seed(0)
+    problem, generator = engine.problem, torch.Generator().manual_seed(0)
 
     def random(*shape: int, scale: float = 1.0, dtype: torch.dtype = problem.dtype) -> Tensor:
         # Small multiples of a power of two give an exact h, which no clamp can see two ways.
@@ -153,18 +148,7 @@ def _step(
             values *= 2.0 ** ((rows[:, None] + columns) % 3 - 1)
         return values.to(problem.device, dtype)
 
-    def projections(dtype: torch.dtype) -> list[Projection]:
-        each = functools.partial(random, len(counts), scale=2**-5, dtype=dtype)
-        shapes = problem.weight_shapes()
-        return [Projection(each(*shape), each(shape[0]) if bias else None) for shape in shapes]
-
-    weights, grads = Weights(*projections(problem.dtype)), projections(torch.float32)
-    into, factors = Destinations(*map(added_to, grads)), []
-    for (out, in_), rank in zip(problem.weight_shapes(), problem.ranks, strict=True):
-        if rank:  # At any rank, the update is about as large as the weight.
-            factors.append(random(len(counts), rank, in_, scale=2**-5))
-            factors.append(random(len(counts), out, rank, scale=2 ** -(rank.bit_length() // 2 + 1)))
-    weights = weights.with_factors(problem.ranks, factors)
+    random_step = RandomStep(engine, random, bias, Wanted(fc1_factors=True, fc2_factors=True))
     padding = max(_PADDING, math.gcd(*counts))  # aligned counts come in aligned buffers
     shape: tuple[int, ...] = (sum(counts) + padding,)
     choices = torch.tensor(counts, device="cpu")
@@ -176,29 +160,48 @@ def _step(
         shape = choices.shape
     x, dy = (random(shape[0], problem.hidden_size) for _ in range(2))
     probs = random(math.prod(shape), dtype=torch.float32).sigmoid().view(shape)
-
-    request, choices = (
-        Request(weights, Wanted(fc1_factors=True, fc2_factors=True)),
-        choices.to(problem.device),
-    )
-    y, saved = step.forward(
-        engine, request, Batch(x, probs, Routing(choices) if routed else choices)
-    )
-    dx, dp, wgrad, dfactors = step.backward(engine, request, dy, saved, None if delay else into)
-    if wgrad is not None:
-        wgrad.run(into)
-    names = ("y", "dp", "dx", "dW2", "db2", "dW1", "db1")
-    values = (y, dp.view(-1), dx, *grads[1].parameters(), *grads[0].parameters())
-    results = [*zip(names, values, strict=True)]
-    factor_names = [f"d{kind}{i}" for i in (1, 2) if problem.ranks[i - 1] for kind in "AB"]
-    results += zip(factor_names, dfactors, strict=True)
-    return {name: value.cpu().float() for name, value in results if isinstance(value, Tensor)}
+    choices = choices.to(problem.device)
+    results = random_step.run(Batch(x, probs, Routing(choices) if routed else choices), dy, delay)
+    return {name: value.cpu().float() for name, value in results.items()}
 
 
-def added_to(grads: Projection) -> ProjectionDestinations:
-    return ProjectionDestinations(
-        *(None if each is None else Destination(each, True) for each in grads.parameters())
-    )
+class RandomStep:
+    """An engine's step on random weights, which adds to fp32 gradients that start at random."""
+
+    def __init__(self, engine: Engine, random: Callable, bias: bool, wanted: Wanted) -> None:
+        """`random` takes a shape, a `scale` and perhaps a `dtype`."""
+        problem, each = engine.problem, functools.partial(random, engine.problem.num_experts)
+        shapes = problem.weight_shapes()
+
+        def projections(dtype: torch.dtype) -> list[Projection]:
+            draw = functools.partial(each, scale=2**-5, dtype=dtype)
+            return [Projection(draw(*shape), draw(shape[0]) if bias else None) for shape in shapes]
+
+        weights, grads, factors = projections(problem.dtype), projections(torch.float32), []
+        for (out, in_), rank in zip(shapes, problem.ranks, strict=True):
+            if rank:  # At any rank, the update is about as large as the weight.
+                factors.append(each(rank, in_, scale=2**-5))
+                factors.append(each(out, rank, scale=2 ** -(rank.bit_length() // 2 + 1)))
+        self._engine, self._grads = engine, grads
+        self._request = Request(Weights(*weights).with_factors(problem.ranks, factors), wanted)
+        self._into = Destinations(*map(_added_to, grads))
+
+    def run(self, batch: Batch, dy: Tensor, delay: bool = False) -> dict[str, Tensor]:
+        engine, request, into = self._engine, self._request, self._into
+        y, saved = step.forward(engine, request, batch)
+        dx, dp, wgrad, dfactors = step.backward(engine, request, dy, saved, None if delay else into)
+        if wgrad is not None:
+            wgrad.run(into)
+        (dw1, db1, _), (dw2, db2, _) = self._grads
+        results = {"y": y, "dp": dp.view(-1), "dx": dx, "dW2": dw2, "db2": db2}
+        names = [f"d{kind}{i}" for i in (1, 2) if engine.problem.ranks[i - 1] for kind in "AB"]
+        results |= {"dW1": dw1, "db1": db1} | dict(zip(names, dfactors, strict=True))
+        return {name: value for name, value in results.items() if isinstance(value, Tensor)}
+
+
+def _added_to(grads: Projection) -> ProjectionDestinations:
+    sums = (None if each is None else Destination(each, True) for each in grads.parameters())
+    return ProjectionDestinations(*sums)
 
 
 def main(request: Path, verdict: Path) -> None:

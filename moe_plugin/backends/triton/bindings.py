@@ -63,19 +63,11 @@ class PlainBindings(Bindings):
         linear = tiles.linear.narrowed(problem.hidden_size)
         super().__init__(problem, tiles, -(-problem.ffn_hidden_size // tile.n) * tile.slices)
         self._fc1_rank, self._fc2_rank = (padded_rank(r, RANK_MULTIPLE) for r in problem.ranks)
+        fc1_shape, fc2_shape = problem.weight_shapes()
         self.fc1_forward = self._fc1_forward()
-        self.fc2_forward = self._linear(
-            "fc2_forward", linear, self.hidden, self.width, self._fc2_rank, forward=True
-        )
+        self.fc2_forward = self._linear("fc2_forward", linear, *fc2_shape, self._fc2_rank)
         self.fc2_dgrad = self._fc2_dgrad(tile)
-        self.fc1_dgrad = self._linear(
-            "fc1_dgrad",
-            linear,
-            self.hidden,
-            self.halves * self.width,
-            self._fc1_rank,
-            forward=False,
-        )
+        self.fc1_dgrad = self._linear("fc1_dgrad", linear, *fc1_shape[::-1], self._fc1_rank)
         self.wgrad = functools.cache(self._wgrad)
         self.narrow = functools.cache(self._narrow)
 
@@ -94,9 +86,8 @@ class PlainBindings(Bindings):
             **self._sizes,
         )
 
-    def _linear(
-        self, name: str, tile: Tile, outputs: int, inputs: int, rank: int, forward: bool
-    ) -> Gemm:
+    def _linear(self, name: str, tile: Tile, outputs: int, inputs: int, rank: int) -> Gemm:
+        forward = name != "fc1_dgrad"
         left, out = self._rows(inputs, (tile.m, tile.k)), self._rows(outputs, tile.epilogue)
         return Gemm(
             name,
@@ -113,20 +104,18 @@ class PlainBindings(Bindings):
 
     def _narrow(self, rank: int, inputs: int) -> Gemm:
         tile = self.tiles.linear.narrowed(rank, least=RANK_MULTIPLE)
-        return self._linear("narrow", tile, rank, inputs, rank=0, forward=True)
+        return self._linear("narrow", tile, rank, inputs, rank=0)
 
     def _term(self, rank: int, tile: Tile) -> dict[str, type[descriptors.Descriptor]]:
         return {"term_rows": self._rows(rank, (tile.m, tile.k))} if rank else {}
 
     def _fc2_dgrad(self, tile: Tile) -> Gemm:
+        dy = self._rows(self.hidden, (tile.m, tile.k))
         return Gemm(
             "fc2_dgrad",
             row_gemms.fc2_dgrad_kernel,
             tile,
-            rows={
-                "dy": self._rows(self.hidden, (tile.m, tile.k)),
-                **self._term(self._fc2_rank, tile),
-            },
+            rows={"dy": dy, **self._term(self._fc2_rank, tile)},
             expert_block=(tile.k, tile.n),
             RANK=self._fc2_rank,
             **self._sizes,

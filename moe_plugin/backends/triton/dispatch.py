@@ -76,8 +76,9 @@ class DirectDispatch(Dispatch):
         facts = [kernel, types]
         for index in _pointers_among(types):
             # Given a tensor, the launcher would ask the driver about its address.
-            operands[index] = address = args[index].data_ptr()
-            facts += args[index].dtype, address % ALIGNMENT == 0
+            tensor = args[index]
+            operands[index] = address = tensor.data_ptr()
+            facts.append((tensor.dtype, "unaligned") if address % ALIGNMENT else tensor.dtype)
         key = tuple(facts)
         if (form := self._forms.get(key)) is None:
             form = self._forms[key] = _form_of(kernel, kernel.operands(args))

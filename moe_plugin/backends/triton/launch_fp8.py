@@ -68,7 +68,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
                 *(groups.row_tiles, *_operands(x.rowwise)),
                 *_operands(fc1.weight),
                 *(aligned(probs), *pointers(bias_slots(fc1.bias))),
-                *(h, h[:, width:] if halves == 2 else None, *_operands(a)),
+                *(h, h.narrow(1, width, width) if halves == 2 else None, *_operands(a)),
             )
         return h, _grouped(groups, a, None, None)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from moe_plugin.backends.activation import Activation
-from moe_plugin.backends.gpu.tile_table import tuned
+from moe_plugin.backends.gpu.tile_table import tuned, value_not_allowed
 from moe_plugin.backends.interface import Problem
 
 
@@ -57,6 +57,7 @@ class Architecture(NamedTuple):
     half: Tiles  # bf16 and fp16, on tensor cores
     single: Tiles  # fp32, in IEEE arithmetic
     fp8: Tiles | None = None
+    lora: Tiles | None = None  # in place of `half`, if those would spill with LoRA
 
 
 _ROW_KERNELS = ("fc1_forward", "linear", "fc2_dgrad")
@@ -103,6 +104,9 @@ _HOPPER_FP8 = Tiles(
 _BLACKWELL_FP8 = _all(_ONE_BLOCK)._replace(
     fc2_dgrad=replace(_ONE_BLOCK, slices=4), wgrad=replace(_ONE_BLOCK, slices=2)
 )
+_SMALL_TMA = _all(replace(_SMALL, slices=4, descriptors=True))
+_EIGHT_SLICES = replace(_SMALL_TMA.linear, slices=8)
+_SMALL_TMA_LORA = _SMALL_TMA._replace(fc1_forward=_EIGHT_SLICES, linear=_EIGHT_SLICES)
 _TMA_SINGLE = _all(replace(_SINGLE, descriptors=True))
 
 ARCHITECTURES = {
@@ -110,9 +114,7 @@ ARCHITECTURES = {
     "sm_86": Architecture(99 * 1024, _all(_SMALL), _all(_SINGLE)),
     "sm_90": Architecture(227 * 1024, _HOPPER_TILES, _TMA_SINGLE, _HOPPER_FP8),
     "sm_100": Architecture(227 * 1024, _HOPPER_TILES, _TMA_SINGLE, _BLACKWELL_FP8),
-    "sm_120": Architecture(
-        99 * 1024, _all(replace(_SMALL, slices=4, descriptors=True)), _TMA_SINGLE
-    ),
+    "sm_120": Architecture(99 * 1024, _SMALL_TMA, _TMA_SINGLE, lora=_SMALL_TMA_LORA),
     "gfx942": Architecture(64 * 1024, _all(_CDNA), _all(_SINGLE)),
 }
 
@@ -139,7 +141,8 @@ def tiles_for(arch: str, problem: Problem) -> Tiles:
     if problem.fp8:
         assert architecture.fp8 is not None, "`support` declines the others"
         return _fitted(architecture.fp8, problem)
-    tiles = architecture.single if problem.dtype == torch.float32 else architecture.half
+    half = architecture.lora if any(problem.ranks) and architecture.lora else architecture.half
+    tiles = architecture.single if problem.dtype == torch.float32 else half
     if problem.activation != Activation.named("swiglu"):
         # The other activations need the registers that a second slice of h would take.
         lookahead = min(tiles.fc2_dgrad.lookahead, 1)
@@ -147,10 +150,6 @@ def tiles_for(arch: str, problem: Problem) -> Tiles:
     if problem.activation.function == "situ":  # Its two caps would spill in wider slices.
         slices = max(tiles.fc1_forward.slices, tiles.fc1_forward.n // 32)
         tiles = tiles._replace(fc1_forward=replace(tiles.fc1_forward, slices=slices))
-    if any(problem.ranks) and tiles.linear == ARCHITECTURES["sm_120"].half.linear:
-        # With LoRA and wider slices, ptxas spills to stay within 128 registers.
-        narrow = replace(tiles.linear, slices=8)
-        tiles = tiles._replace(fc1_forward=narrow, linear=narrow)
     return tuned("triton", arch, problem, tiles, fault)
 
 
@@ -168,11 +167,8 @@ def fault(arch: str, problem: Problem, tiles: Tiles) -> str | None:
     """Why the kernels cannot take these tiles. Triton may still find too little shared memory."""
     architecture = ARCHITECTURES[arch]
     for kernel, tile in tiles._asdict().items():
-        for name, allowed in _ALLOWED.items():
-            if (value := getattr(tile, name)) not in allowed:
-                ranged = isinstance(allowed, range)
-                choices = f"{allowed[0]} to {allowed[-1]}" if ranged else f"one of {allowed}"
-                return f"{kernel}.{name}={value} is not {choices}"
+        if reason := value_not_allowed(kernel, tile, _ALLOWED):
+            return reason
         if tile.n // tile.slices < 16:
             return f"{kernel}.slices={tile.slices} leaves under 16 of n={tile.n} columns to each"
         if tile.descriptors and not architecture.half.linear.descriptors:

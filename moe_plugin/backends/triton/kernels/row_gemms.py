@@ -26,9 +26,7 @@ def _main_loop(
     operands: tl.tuple,
     term: tl.tuple,
     source: tl.tensor,
-    expert: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
+    span: tl.tuple,
     column: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -43,6 +41,7 @@ def _main_loop(
     depth of RANK. Its steps go through the same loads, so they share the pipeline and its buffers.
     """
     STEPS: tl.constexpr = (K + TILE.k - 1) // TILE.k
+    expert, start, size = span
     weight_slot = tl.load(operands[2] + expert)
     if RANK > 0:
         factor_slot = tl.load(term[2] + expert)
@@ -99,22 +98,10 @@ def fc1_forward_kernel(
         tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=TILE.flatten
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
-        expert, start, size = row_tile(row_tiles, m)
-        total = _main_loop(
-            (x, weights, weight_slots),
-            (term_rows, factors, factor_slots),
-            source,
-            expert,
-            start,
-            size,
-            n * TILE_F,
-            F,
-            H,
-            RANK,
-            HALVES,
-            True,
-            TILE,
-        )
+        span = row_tile(row_tiles, m)
+        expert, start, size = span
+        operands, term = (x, weights, weight_slots), (term_rows, factors, factor_slots)
+        total = _main_loop(operands, term, source, span, n * TILE_F, F, H, RANK, HALVES, True, TILE)
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
         if biases is not None:
@@ -169,22 +156,10 @@ def linear_kernel(
         tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=TILE.flatten
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
-        expert, start, size = row_tile(row_tiles, m)
-        total = _main_loop(
-            (rows, weights, weight_slots),
-            (term_rows, factors, factor_slots),
-            source,
-            expert,
-            start,
-            size,
-            n * TILE.n,
-            N,
-            K,
-            RANK,
-            1,
-            FORWARD,
-            TILE,
-        )
+        span = row_tile(row_tiles, m)
+        expert, start, size = span
+        operands, term = (rows, weights, weight_slots), (term_rows, factors, factor_slots)
+        total = _main_loop(operands, term, source, span, n * TILE.n, N, K, RANK, 1, FORWARD, TILE)
 
         if biases is not None:
             p = load_vector(probs, start, start + size, TILE.m)[:, None]
@@ -251,22 +226,10 @@ def fc2_dgrad_kernel(
         tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0), flatten=TILE.flatten
     ):
         m, n = banded(tile, tiles_m, TILES_N, TILE.band)
-        expert, start, size = row_tile(row_tiles, m)
-        total = _main_loop(
-            (dy, weights, weight_slots),
-            (term_rows, factors, factor_slots),
-            source,
-            expert,
-            start,
-            size,
-            n * TILE.n,
-            F,
-            H,
-            RANK,
-            1,
-            False,
-            TILE,
-        )
+        span = row_tile(row_tiles, m)
+        _, start, size = span
+        operands, term = (dy, weights, weight_slots), (term_rows, factors, factor_slots)
+        total = _main_loop(operands, term, source, span, n * TILE.n, F, H, RANK, 1, False, TILE)
 
         p = load_vector(probs, start, start + size, TILE.m)[:, None]
         fetched = ()  # type: tuple  # as a comment: Triton would evaluate an annotation
