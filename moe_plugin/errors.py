@@ -1,7 +1,8 @@
 """Errors that a user can act on."""
 
+import contextlib
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class SettingError(ValueError):
@@ -21,6 +22,20 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 def require_positive_int(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise SettingError(f"{name}={value!r} is not valid; use a positive integer.")
+
+
+@contextlib.contextmanager
+def or_refuse(failure: str, remedy: str = "check the path and its permissions") -> Iterator[None]:
+    """Turn an error of the system into a message with its reason."""
+    try:
+        yield
+    except OSError as error:
+        raise SettingError(f"{failure}: {error.strerror}; {remedy}.") from error
+
+
+def first_line(error: BaseException) -> str:
+    """Without its full stop, to be quoted within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def quoted(error: Exception) -> str:

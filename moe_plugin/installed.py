@@ -11,7 +11,7 @@ import torch
 from packaging.version import InvalidVersion, Version
 
 from moe_plugin import __version__
-from moe_plugin.errors import quoted
+from moe_plugin.errors import SettingError, quoted
 
 # Triton's distribution is named after the build of torch that brought it.
 _TRITONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
@@ -89,6 +89,20 @@ def version_on_record(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def require_transformers_5(version: str) -> None:
+    if Version(version).major < 5:
+        raise SettingError(
+            f"transformers {version} is too old: it has no registry of experts, and reads configs "
+            "differently; pip install 'transformers>=5'."
+        )
+
+
+def current_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def capability_of(device: torch.device) -> tuple[int, int] | None:

@@ -22,7 +22,7 @@ import moe_plugin.transformers
 from moe_plugin import GroupedMLP
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.bench import footprint
-from moe_plugin.layer import peft_lora
+from moe_plugin.notices import say_once
 from tests.support import exhaustive
 from tests.support.cases import DEVICE, assert_matches, make_layer
 from tests.support.families import tiny_config, tiny_model
@@ -54,11 +54,10 @@ def path_taken():
 
 
 @pytest.fixture
-def warnings():
+def warnings(caplog):
     """Those that a new process would log."""
-    peft_lora._report_merging.__wrapped__.cache_clear()
-    with mock.patch.object(peft_lora.logger, "warning") as log:
-        yield lambda: [call.args[0] % call.args[1:] for call in log.call_args_list]
+    say_once.cache_clear()
+    return lambda: [message for message in caplog.messages if message.startswith("peft merges")]
 
 
 def build_experts(family, kind):

@@ -6,7 +6,7 @@ import re
 from tests.support.training import ROOT
 
 PACKAGE = ROOT / "moe_plugin"
-LEVELS = ["errors", "files", "installed", "backends", "functional", "layer", "megatron"]
+LEVELS = ["errors", "notices", "files", "installed", "backends", "functional", "layer", "megatron"]
 LEVELS += ["transformers", "switch", "startup", "training", "bench", "check", "cli"]
 
 

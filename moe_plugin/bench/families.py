@@ -13,8 +13,9 @@ from torch import nn
 
 from moe_plugin.backends.activation import Activation
 from moe_plugin.bench.shapes import Shape
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, first_line
 from moe_plugin.functional.reference import activate
+from moe_plugin.installed import require_transformers_5
 from moe_plugin.transformers import register
 from moe_plugin.transformers.activation import Match, match_activation
 from moe_plugin.transformers.coverage import NAME
@@ -133,11 +134,7 @@ def switched(experts: Any, implementation: str) -> Any:
 def _config(name: str) -> Any:
     import transformers
 
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise SettingError(
-            f"transformers {transformers.__version__} has no registry of experts, so {name} "
-            "cannot be read; pip install 'transformers>=5'."
-        )
+    require_transformers_5(transformers.__version__)
     path = Path(name).expanduser()
     path = (path / "config.json" if path.is_dir() else path) if path.exists() else _download(name)
     if not os.path.isfile(path):
@@ -154,10 +151,9 @@ def _download(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # Its HTTP client raises types of its own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SettingError(
             f"{name} is no file or folder here, and the Hugging Face Hub does not give its "
-            f"config.json ({cause}); {_REMEDY}"
+            f"config.json ({first_line(error)}); {_REMEDY}"
         ) from error
 
 

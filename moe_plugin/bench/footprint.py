@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, distributed
 from torch.autograd import DeviceType, profiler
 
-from moe_plugin.bench.results import current_device
 from moe_plugin.bench.timing import Step, unmarked
 from moe_plugin.functional import choice
+from moe_plugin.installed import current_device
 
 
 class Allocated(NamedTuple):

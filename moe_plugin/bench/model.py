@@ -128,6 +128,7 @@ def _from_transformers(choice: ModelChoice) -> Model:
 def _from_yaml(choice: ModelChoice) -> Model:
     config = choice.training_config()
     from moe_plugin.megatron import settings
+    from moe_plugin.training.config.layout import has_experts
     from moe_plugin.training.config.saved_runs import megatron_config_of_run
 
     megatron = megatron_config_of_run(config)
@@ -142,14 +143,12 @@ def _from_yaml(choice: ModelChoice) -> Model:
         **settings.activation_options(model),
         bias=model.add_bias_linear,
     )
-    pattern = model.moe_layer_freq
-    layers = sum(pattern) if isinstance(pattern, list) else -(-model.num_layers // pattern)
     delay = experts.delay_wgrad or settings.megatron_runs_wgrad(model)
     backend = "auto" if experts.backend == "megatron" else experts.backend
     return Model(
         layer,
         model.moe_router_topk,
-        layers,
+        sum(has_experts(model)),
         model.params_dtype,
         model.expert_model_parallel_size,
         Needs(layer.bias, delay, model.deterministic_mode),

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from moe_plugin.bench.results import current_device
 from moe_plugin.bench.timing import Step, Timed, time_in_turns
 from moe_plugin.bench.worker import attempt
+from moe_plugin.installed import current_device
 
 
 class Race:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -115,6 +116,12 @@ def _ratios(result: Result, others: Sequence[Result]) -> str:
     if result.counts == "skewed" and result.step_ms and (even := balanced.get(result.contestant)):
         line += f"; time {result.step_ms / even - 1:+.0%} on balanced"
     return line
+
+
+def filled(text: str, width: int, indent: int) -> str:
+    """Wrapped, with all lines but the first indented. No path or option is broken."""
+    whole_words: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(text, width, subsequent_indent=" " * indent, **whole_words)
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

@@ -11,7 +11,7 @@ from moe_plugin.bench import report
 from moe_plugin.bench.modes import experts
 from moe_plugin.bench.results import Result, Task, environment
 from moe_plugin.bench.worker import Worker, WorkerError
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import or_refuse
 
 # The module of each mode. `host` replaces the CUDA driver, so the wheel leaves it out.
 MODES = {
@@ -85,11 +85,6 @@ def call_in(mode: str, function: str, *arguments: object) -> Any:
 
 
 def write_json(path: Path | None, document: dict[str, Any]) -> None:
-    if path is None:
-        return
-    try:
-        path.write_text(json.dumps(document, indent=2) + "\n")
-    except OSError as error:
-        raise SettingError(
-            f"--output {path} cannot be written ({error.strerror}); name another file."
-        ) from error
+    if path is not None:
+        with or_refuse(f"--output {path} cannot be written", "name another file"):
+            path.write_text(json.dumps(document, indent=2) + "\n")

@@ -21,7 +21,7 @@ import torch
 from torch import distributed
 
 from moe_plugin.backends import UnavailableError
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, first_line
 from moe_plugin.training.stack import hide_unusable_libraries
 
 T = TypeVar("T")
@@ -181,6 +181,5 @@ def _announce(name: str | None) -> None:
 
 
 def _describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
     self_evident = isinstance(error, SettingError | ArithmeticError)
-    return first_line if self_evident else f"{type(error).__name__}: {first_line}"
+    return first_line(error) if self_evident else f"{type(error).__name__}: {first_line(error)}"

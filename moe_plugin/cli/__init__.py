@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from moe_plugin import __version__
 from moe_plugin.cli.exits import exit_status
+from moe_plugin.notices import is_first_process
 
 _COMMANDS = (
     "run",
@@ -46,6 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     logging.basicConfig(format="%(message)s")
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         logging.getLogger("moe_plugin").setLevel(logging.INFO)
     return exit_status(options.run, options)

@@ -5,7 +5,6 @@ import contextlib
 import io
 import itertools
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from moe_plugin.bench.worker import Rank, Worker, usual_patience
 from moe_plugin.cli.model import add_model_arguments, chosen_model, launched_ranks
 from moe_plugin.errors import SettingError, require_positive_int
 from moe_plugin.layer.grouped_linear import LAYOUTS
+from moe_plugin.notices import is_first_process
 from moe_plugin.training.stack import require_usable_gpu
 
 _PEERS_BY_MODE = {
@@ -115,7 +115,7 @@ def _run_as_a_rank(options: argparse.Namespace) -> int:
     """All ranks measure, and the first reports."""
     rank = Rank()
     tasks = _tasks(options, rank)
-    if os.environ["RANK"] == "0":
+    if is_first_process():
         return int(not run_benchmark(rank, options.mode, tasks, options.output, options.chart))
     with contextlib.redirect_stdout(io.StringIO()):
         return int(not run_benchmark(rank, options.mode, tasks, None, None))
@@ -209,10 +209,6 @@ def _check(options: argparse.Namespace) -> None:
             "--layout does not apply to --tune, whose tiles serve both layouts, or to --mode step, "
             "which follows its config; leave it out."
         )
-    if options.narrow_router and options.mode != "layer":
-        raise SettingError(
-            "--narrow-router applies only to --mode layer; add that, or leave it out."
-        )
     _check_options_of_one_mode(options)
     if options.tune is not None:
         if not 0 < options.tune < math.inf:
@@ -234,6 +230,7 @@ def _check_options_of_one_mode(options: argparse.Namespace) -> None:
         ("--rank", options.rank, "lora"),
         ("--top-k", options.top_k, "lora"),
         ("--layers", options.layers, "packed"),
+        ("--narrow-router", int(options.narrow_router) or None, "layer"),
     ):
         if value is not None:
             require_positive_int(flag, value)

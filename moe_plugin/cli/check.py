@@ -2,15 +2,15 @@
 
 import argparse
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
+from moe_plugin.bench.report import filled
 from moe_plugin.check.parts import GROUP_SECONDS, GROUPS
 from moe_plugin.check.runner import Check, Part
-from moe_plugin.errors import SettingError, require_positive_int
+from moe_plugin.errors import SettingError, or_refuse, require_positive_int
 
 Groups = Mapping[str, Sequence[Part]]
 
@@ -41,10 +41,8 @@ def run(options: argparse.Namespace, groups: Groups = GROUPS) -> int:
         require_positive_int("--time-limit", options.time_limit)
     gpu = None if options.rehearse else _gpu_name()
     out = options.out.resolve()
-    try:
+    with or_refuse(f"Cannot make --out {out}", "name another"):
         out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SettingError(f"Cannot make --out {out}: {error.strerror}. Name another.") from None
 
     passed = Check(out, gpu, options.time_limit).run(parts)
     print(f"Logs and results are in {out}.")
@@ -66,8 +64,7 @@ def _parts_named(names: Sequence[str], groups: Groups) -> list[Part]:
 def _listing(groups: Groups) -> str:
     lines = [f"The groups take at most {GROUP_SECONDS} seconds each, and have these parts:"]
     for name, parts in groups.items():
-        names = textwrap.wrap(" ".join(part.name for part in parts), 80, break_on_hyphens=False)
-        lines.append(f"  {name:12}" + f"\n{'':14}".join(names))
+        lines.append(filled(f"  {name:12}{' '.join(part.name for part in parts)}", 94, 14))
     return "\n".join(lines)
 
 

@@ -14,6 +14,7 @@ from moe_plugin.bench.worker import Rank, Worker, WorkerError, usual_patience
 from moe_plugin.cli.model import add_model_arguments, chosen_model, launched_ranks
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import RunError, SettingError, require_positive_int
+from moe_plugin.notices import is_first_process
 from moe_plugin.training.stack import require_usable_gpu
 
 
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
             comparison = worker.call(compare, request)
         except WorkerError as error:
             raise RunError(f"The comparison could not be made: {error}") from error
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         return 0  # On any other status, torchrun would end the first rank before it has reported.
     print(f"\n{report.as_text(comparison)}", flush=True)
     write_json(options.output, report.as_json(comparison))

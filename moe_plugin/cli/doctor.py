@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import platform
-import textwrap
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from moe_plugin.backends.gpu.limits import chip_of
 from moe_plugin.backends.gpu.self_check import is_on as self_check_is_on
 from moe_plugin.backends.interface import Problem
 from moe_plugin.bench.model import Model, ModelChoice, read_model
+from moe_plugin.bench.report import filled
 from moe_plugin.cli.model import add_model_arguments, chosen_model
 from moe_plugin.cli.train import prepare_for_megatron
 from moe_plugin.errors import quoted
-from moe_plugin.installed import versions
-from moe_plugin.training.stack import default_device, find_stack, why_gpu_is_unusable
+from moe_plugin.installed import current_device, versions
+from moe_plugin.training.stack import find_stack, why_gpu_is_unusable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     logging.getLogger("moe_plugin.backends").setLevel(logging.ERROR)  # the table says it all
-    device = default_device()
-    device = torch.device("cuda", 0) if device.type == "cuda" else device
+    device = current_device()
     if choice := chosen_model(options):
         model = _read(choice)
         problem, needs, implementation = model.problem(device), model.needs, model.transformer_impl
@@ -120,10 +119,7 @@ def _as_text(report: dict[str, Any]) -> str:
         for name, verdict in report["backends"].items()
     ]
     tables = (facts, [("backend  available", "reason"), *backends])
-    blocks = ("\n".join(_row(*row) for row in table) for table in tables)
-    return "\n\n".join([*blocks, f"`auto` takes {report['selected']}. {report['why']}."])
-
-
-def _row(label: str, text: str) -> str:
-    lines = textwrap.wrap(text, 80, break_long_words=False, break_on_hyphens=False)
-    return f"{label:20}" + f"\n{'':20}".join(lines)
+    rows = ([filled(f"{label:20}{text}", 100, 20) for label, text in table] for table in tables)
+    return "\n\n".join(
+        [*map("\n".join, rows), f"`auto` takes {report['selected']}. {report['why']}."]
+    )

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
 
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -28,12 +28,8 @@ def run(options: argparse.Namespace) -> int:
         str(path): read_curves(path / "metrics.jsonl" if path.is_dir() else path)
         for path in options.runs
     }
-    try:
+    with or_refuse(f"--output {output} cannot be written", "choose another place"):
         output.parent.mkdir(parents=True, exist_ok=True)
         draw(runs).savefig(output)
-    except OSError as error:
-        raise SettingError(
-            f"--output {output} cannot be written: {error.strerror}; choose another place."
-        ) from error
     print(f"Wrote {output}")
     return 0

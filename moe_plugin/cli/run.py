@@ -5,9 +5,10 @@ import os
 import signal
 from pathlib import Path
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
 
 _STARTUP = Path(__file__).parents[1] / "startup"
+_EXAMPLE = "moe-plugin run python train.py"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not any(command[:1]):
-        raise SettingError("There is no command to run; write moe-plugin run python train.py.")
+        raise SettingError(f"There is no command to run; write {_EXAMPLE}.")
     if os.environ.get("MOE_PLUGIN_OPTIONS"):  # Refuse a mistake before the job starts.
         from moe_plugin.layer.options import Options
 
@@ -30,11 +31,6 @@ def run(options: argparse.Namespace) -> int:
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
+    with or_refuse(f"Cannot run {command[0]!r}", f"name a program, as in {_EXAMPLE}"):
         # The command takes this process over, so its signals and exit status are its own.
         os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
-    except OSError as error:
-        raise SettingError(
-            f"Cannot run {command[0]!r}: {error.strerror}. Name a program, as in "
-            "moe-plugin run python train.py."
-        ) from None

@@ -8,6 +8,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from moe_plugin.errors import SettingError, require_positive_int
+from moe_plugin.notices import is_first_process
 
 if TYPE_CHECKING:
     from moe_plugin.training.config import Config
@@ -83,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _dry_run(config: "Config", ranks: int | None) -> None:
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         return
     launched = int(os.environ.get("WORLD_SIZE", 1))
     # So that the answer is the same on every machine, and a busy GPU is left alone.

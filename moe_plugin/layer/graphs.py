@@ -276,9 +276,5 @@ def _address(destination: Destination) -> tuple[int, bool]:
 def _fingerprint(weights: Weights, x: Tensor, probs: Tensor) -> list[object]:
     """Identifies all that the graphs depend on, so that a stale capture is detected."""
     parameters = [(each.data_ptr(), each.requires_grad) for each in weights.flat()]
-    return [
-        x.dtype,
-        probs.dtype,
-        parameters,
-        [each and _address(each) for each in _buffers(weights)],
-    ]
+    buffers = [each and _address(each) for each in _buffers(weights)]
+    return [x.dtype, probs.dtype, parameters, buffers]

@@ -8,7 +8,6 @@ no care. The adapters stay in peft's modules, which save, load and merge them as
 """
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -20,8 +19,7 @@ from wrapt import register_post_import_hook
 from moe_plugin.backends.gpu.limits import MAX_RANK
 from moe_plugin.backends.interface import Factors, Projection
 from moe_plugin.layer.grouped_linear import GroupedLinear
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 # Whether a module that is called with these keywords takes factors for its parameter of this name.
 TakesFactors = Callable[[nn.Module, str, Mapping[str, Any]], bool]
@@ -80,11 +78,8 @@ def _obstacle(wrapper: Any, adapters: list[str], wrapper_class: Any) -> str:
 
 
 @torch.compiler.disable
-@functools.cache
-def _report_merging(obstacle: str) -> None:
-    logger.warning(
-        "peft merges LoRA into the experts' weights at every call, which is slow: %s.", obstacle
-    )
+def _report_merging(reason: str) -> None:
+    say_once(f"peft merges LoRA into the experts' weights at every call, which is slow: {reason}.")
 
 
 def _factors(wrapper: Any, adapters: list[str]) -> Factors:

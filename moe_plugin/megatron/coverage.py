@@ -9,7 +9,7 @@ from torch import distributed, nn
 
 from moe_plugin.errors import SettingError
 from moe_plugin.megatron.experts import FusedExperts
-from moe_plugin.megatron.notices import NOTICE
+from moe_plugin.notices import NOTICE
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,5 @@
 """Megatron's dispatchers, without the copies that the experts' own routing makes needless."""
 
-import functools
-import logging
 from typing import Any
 
 import torch
@@ -17,8 +15,7 @@ from moe_plugin.backends.step import Routing
 from moe_plugin.backends.torch.mover import listed
 from moe_plugin.megatron import settings
 from moe_plugin.megatron.versions import megatron_at_least
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 
 class UnsortedDispatcher(stock.MoETokenDispatcher):
@@ -47,7 +44,7 @@ def dispatcher_class(
         # If the experts copy their rows, they move as much as Megatron's fused sort does.
         saves_a_copy = fuses_gather or not config.moe_permute_fusion
         sorts = dispatcher.num_local_experts > 1 and not dispatcher.drop_and_pad
-        return _AfterAllToAll if sorts and saves_a_copy else None
+        return AfterAllToAll if sorts and saves_a_copy else None
     if config.moe_apply_probs_on_input and (
         # Each of a token's rows is scaled separately. With a bias, even the rows that Megatron
         # adds as padding, with a probability of zero, contribute to its output.
@@ -62,14 +59,12 @@ def dispatcher_class(
     )
 
 
-@functools.cache
 def megatron_is_newer_than_tested() -> bool:
     """Our dispatchers replace whole methods, and would skip a step that a release adds to them."""
     if is_newer := megatron_at_least("0.22"):
-        logger.warning(
-            "megatron-core %s is newer than this plugin's dispatchers, so the MoE layers keep "
-            "Megatron's. Upgrade moe_plugin to get fused routing.",
-            megatron_version,
+        say_once(
+            f"megatron-core {megatron_version} is newer than this plugin's dispatchers, so the MoE "
+            "layers keep Megatron's. Upgrade moe_plugin to get fused routing."
         )
     return is_newer
 
@@ -128,20 +123,14 @@ _ON_ONE_RANK = {
 }
 
 
-class _AfterAllToAll(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher):
+class AfterAllToAll(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher):
     """Rows arrive by source rank and then by expert. Each is a token with one slot."""
 
     def unsorted_tokens(self, rows: Tensor, probs: Tensor) -> tuple[Tensor, Routing, Tensor]:
         if self.shared_experts is not None and not megatron_at_least("0.18"):
             self.shared_experts.linear_fc1_forward_and_act(rows)  # Later, `token_dispatch` does.
-        if self.tp_size > 1:
-            splits = self.output_splits_tp.tolist()
-            rows, probs = (
-                gather_from_sequence_parallel_region(
-                    tensor, group=self.tp_group, output_split_sizes=splits
-                )
-                for tensor in (rows, probs)
-            )
+        rows, probs = map(self._of_all_tp_ranks, (rows, probs))
+        self._router_dtype = self.probs.dtype
         sizes = self.num_global_tokens_per_local_expert.ravel().to(rows.device, non_blocking=True)
         chunks = torch.repeat_interleave(sizes, output_size=len(rows))
         return rows, Routing(chunks[:, None] % self.num_local_experts), probs[:, None]
@@ -151,8 +140,16 @@ class _AfterAllToAll(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher):
             return rows
         splits = self.output_splits_tp.tolist()
         return reduce_scatter_to_sequence_parallel_region(
-            rows.to(self.probs.dtype), group=self.tp_group, input_split_sizes=splits
+            rows.to(self._router_dtype), group=self.tp_group, input_split_sizes=splits
         ).to(rows.dtype)
+
+    def _of_all_tp_ranks(self, rows: Tensor) -> Tensor:
+        if self.tp_size == 1:
+            return rows
+        splits = self.output_splits_tp.tolist()
+        return gather_from_sequence_parallel_region(
+            rows, group=self.tp_group, output_split_sizes=splits
+        )
 
 
 class _AfterDeepEP(UnsortedDispatcher, stock.MoEFlexTokenDispatcher):

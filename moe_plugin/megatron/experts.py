@@ -21,6 +21,7 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.inputs import counts_as_tensor
+from moe_plugin.installed import current_device
 from moe_plugin.layer.grouped_linear import unwrapped
 from moe_plugin.layer.grouped_mlp import GroupedMLP
 from moe_plugin.layer.main_grad import MainGradPolicy
@@ -31,7 +32,7 @@ from moe_plugin.megatron.ddp import LeadersPolicy
 from moe_plugin.megatron.flat_optimizer import FlatOptimizerGuard
 from moe_plugin.megatron.gradients import is_under_megatron_fsdp, policy_for
 from moe_plugin.megatron.linear import ColumnExpertLinear, ExpertLinear, RowExpertLinear
-from moe_plugin.megatron.sharding import GATE_FIRST, Offsets, extra_state
+from moe_plugin.megatron.sharding import GATE_FIRST, Offsets
 from moe_plugin.megatron.support import check_settings, job_flags
 from moe_plugin.megatron.verification import Verifier
 
@@ -78,8 +79,12 @@ class FusedExperts(GroupedMLP):
                 stacklevel=1,
             )
             delayed = False
+        if options.verify and self._capture is not Capture.NONE:
+            raise SettingError(
+                f"verify={options.verify} cannot check experts that are in a CUDA graph. "
+                f"{_OUT_OF_THE_GRAPH} for this run, or unset verify."
+            )
         if options.verify:
-            _check_not_captured(options.verify, self._capture)
             self.verifier = Verifier(options.verify, reports=self.is_first_of_stage)
 
         super().__init__(
@@ -217,27 +222,17 @@ class FusedExperts(GroupedMLP):
         singleton = metadata.get("singleton_local_shards", False)
         self._flat_optimizer.note_format(metadata, self._held_weights().flat())
 
-        state: dict[str, Any] = {}
+        state, extra, mark = dict[str, Any](), dict[str, Any](), self._flat_optimizer.mark()
         for linear in _LINEARS:
+            key, place = f"{prefix}experts.{linear}.", (sharded_offsets, singleton)
             for name, shard in self._base(linear).shards():
-                key = f"{prefix}experts.{linear}.{name.rstrip('0123456789')}"
-                state[f"{prefix}{linear}.{name}"] = shard.factory(
-                    key, sharded_offsets, self.dp_group.rank(), singleton, GATE_FIRST in metadata
-                )
+                kind, reorder = name.rstrip("0123456789"), GATE_FIRST in metadata
+                state[f"{prefix}{linear}.{name}"] = shard.factory(key + kind, *place, reorder)
+                for expert, entry in shard.extra_states(f"{key}_extra_state", *place, mark):
+                    extra[f"{prefix}{linear}._extra_state{expert}"] = entry
             if not isinstance(wrapper := getattr(self, linear), ExpertLinear):
                 state |= adapters.sharded_state(wrapper, prefix, linear, sharded_offsets, metadata)
-        for linear in _LINEARS:
-            for expert in self._base(linear).global_experts:
-                state[f"{prefix}{linear}._extra_state{expert}"] = extra_state(
-                    f"{prefix}experts.{linear}._extra_state",
-                    self._flat_optimizer.mark(),
-                    sharded_offsets,
-                    expert,
-                    self.config.num_moe_experts,
-                    (0, self.tp_group.rank(), self.dp_group.rank()),
-                    singleton,
-                )
-        return state
+        return state | extra
 
     def _needs_for(self, bias: bool, delay_wgrad: bool) -> Needs:
         return Needs(
@@ -294,18 +289,9 @@ class FusedExperts(GroupedMLP):
     def _check_backend(self) -> None:
         """Now, on all ranks at once. At the first forward, each stage would wait for the last."""
         # The parameters may still be on the CPU, or on the meta device.
-        device = torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
-        self._planned_engine = self._choice().engine_on(device, self.config.params_dtype)
+        self._planned_engine = self._choice().engine_on(current_device(), self.config.params_dtype)
         if self._needs.captured:
             require_capturable(self._planned_engine)
-
-
-def _check_not_captured(verify: int, capture: Capture) -> None:
-    if capture is not Capture.NONE:
-        raise SettingError(
-            f"verify={verify} cannot check experts that are in a CUDA graph. {_OUT_OF_THE_GRAPH} "
-            "for this run, or unset verify."
-        )
 
 
 def _check_tensor_parallel(config: TransformerConfig, size: int) -> None:

@@ -29,7 +29,7 @@ class ExpertLinear(GroupedLinear):
         replaces_grouped: bool,
     ) -> None:
         super().__init__(*arguments)
-        self.config, self.tp_group = config, groups.expt_tp
+        self.config, self.tp_group, self._dp_rank = config, groups.expt_tp, groups.expt_dp.rank()
         self.replaces_grouped = replaces_grouped
         self.num_gemms = self.num_experts  # Bridge reads it by Transformer Engine's name.
         self.seed = 0  # the experts draw it, so that when they are materialised changes nothing
@@ -76,6 +76,7 @@ class ExpertLinear(GroupedLinear):
                     interleave=settings.interleave_size(self.config) if self._gated else None,
                     tp_rank=self.tp_group.rank(),
                     tp_size=self.tp_group.size(),
+                    dp_rank=self._dp_rank,
                 )
                 yield f"{kind}{'' if self.stacked else index}", shard
 

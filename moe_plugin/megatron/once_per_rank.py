@@ -5,15 +5,12 @@ sender sorts, gathers and combines as the experts do, with ranks in their place.
 the token's routes: its K probabilities and its K experts, as one row of floats.
 """
 
-import functools
-import logging
 import math
 from typing import Any, NamedTuple
 
 import torch
 from megatron.core.tensor_parallel import (
     gather_from_sequence_parallel_region,
-    reduce_scatter_to_sequence_parallel_region,
 )
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import token_dispatcher as stock
@@ -23,10 +20,12 @@ from moe_plugin.backends.interface import Mover
 from moe_plugin.backends.rows import Routing, RowMap
 from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.megatron import cuda_graphs, settings
-from moe_plugin.megatron.dispatchers import UnsortedDispatcher, megatron_is_newer_than_tested
+from moe_plugin.megatron.dispatchers import (
+    AfterAllToAll,
+    megatron_is_newer_than_tested,
+)
 from moe_plugin.megatron.experts import FusedExperts
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 
 def ranks_per_token(config: TransformerConfig) -> float:
@@ -65,20 +64,14 @@ def replaces(dispatcher: stock.MoETokenDispatcher, layer_calls_experts: bool) ->
         return False
     reason = "the layer calls the experts itself" if layer_calls_experts else obstacle(config)
     if reason and not dispatcher.tp_ep_group.rank():
-        _report_once(reason)
+        say_once(
+            "moe_plugin keeps Megatron's all-to-all, which sends a token once for each of its "
+            f"experts, because {reason}."
+        )
     return not (reason or megatron_is_newer_than_tested())
 
 
-@functools.cache
-def _report_once(reason: str) -> None:
-    logger.warning(
-        "moe_plugin keeps Megatron's all-to-all, which sends a token once for each of its "
-        "experts, because %s.",
-        reason,
-    )
-
-
-class OncePerRankDispatcher(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher):
+class OncePerRankDispatcher(AfterAllToAll):
     """It has Megatron's collectives in Megatron's order, and its one wait at the same place.
 
     Backward reads nothing from `self`, so any number of micro-batches may be in flight.
@@ -122,27 +115,14 @@ class OncePerRankDispatcher(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher
         return tokens, _AllToAll.apply(routes, self._outward, length)
 
     def unsorted_tokens(self, tokens: Tensor, routes: Tensor) -> tuple[Tensor, Routing, Tensor]:
-        if self.tp_size > 1:
-            tokens, routes = (
-                gather_from_sequence_parallel_region(
-                    tensor, group=self.tp_group, output_split_sizes=self._tp_splits
-                )
-                for tensor in (tokens, routes)
-            )
-        elif settings.schedule_empties_dispatched_tokens(self.config):
+        tokens, routes = map(self._of_all_tp_ranks, (tokens, routes))
+        if self.tp_size == 1 and settings.schedule_empties_dispatched_tokens(self.config):
             tokens = tokens.clone()
         top_k, counts = self.config.moe_router_topk, self._rows_per_expert
         local = routes.detach()[:, top_k:].long() - self.local_expert_indices[0]
         indices = local.masked_fill_((local < 0) | (local >= self.num_local_experts), -1)
         routing = Routing(indices, int(counts.sum()), host_counts=torch.from_numpy(counts))
         return tokens, routing, routes[:, :top_k]
-
-    def combine_preprocess(self, sums: Tensor) -> Tensor:
-        if self.tp_size == 1:
-            return sums
-        return reduce_scatter_to_sequence_parallel_region(
-            sums.to(self._router_dtype), group=self.tp_group, input_split_sizes=self._tp_splits
-        ).to(sums.dtype)
 
     def token_combine(self, sums: Tensor, *_: object, **__: object) -> Tensor:
         self._let_shared_experts_start()
@@ -173,7 +153,7 @@ class OncePerRankDispatcher(UnsortedDispatcher, stock.MoEAlltoAllTokenDispatcher
             received=pairs[:, self.tp_rank, ep_rank].tolist(),
             on_nccl_stream=getattr(self, "use_nccl_stream", False),
         )
-        self._tp_splits = pairs[..., ep_rank].sum(0).tolist()
+        self.output_splits_tp = pairs[..., ep_rank].sum(0)
         self._rows_per_expert = rows[..., self.local_expert_indices].sum((0, 1))
 
     def _let_shared_experts_start(self) -> None:

@@ -4,8 +4,6 @@ It is fixed when the model is built, not read from Transformer Engine's autocast
 forward cannot differ from the first.
 """
 
-import functools
-import logging
 import os
 import warnings
 import weakref
@@ -18,10 +16,9 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import BLOCKWISE, RECIPES
 from moe_plugin.errors import SettingError
-from moe_plugin.installed import capability_of
+from moe_plugin.installed import capability_of, current_device
 from moe_plugin.layer.grouped_mlp import GroupedMLP
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 _ANY_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
 
@@ -60,14 +57,15 @@ def _megatrons_recipe(config: TransformerConfig) -> str | None:
     return recipe
 
 
-@functools.cache
 def point_out_blockwise(recipe: str | None) -> None:
     """Once, from the first rank, and only where it pays. The job's numerics are its own choice."""
-    if not (recipe or "").startswith("tensorwise") or not torch.cuda.is_available():
-        return
-    on_hopper = capability_of(torch.device(torch.cuda.current_device())) == (9, 0)
-    if on_hopper and torch.distributed.get_rank() == 0:
-        logger.warning(
+    is_tensorwise = (recipe or "").startswith("tensorwise")
+    if (
+        is_tensorwise
+        and capability_of(current_device()) == (9, 0)
+        and torch.distributed.get_rank() == 0
+    ):
+        say_once(
             "Under fp8_recipe=tensorwise the experts run unfused, on Transformer Engine. The "
             "plugin's option fp8=blockwise (MOE_PLUGIN_OPTIONS, with_fused_experts or experts.fp8) "
             "runs them on its fused kernels, with scales by block; other layers keep the recipe."

@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from megatron.core.transformer.utils import openai_gelu
 
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 from moe_plugin.layer.activation_fit import POINTS, fit_activation
 from moe_plugin.megatron.versions import megatron_at_least
 
@@ -111,17 +112,14 @@ def resolve_layout(config: TransformerConfig, requested: str | None) -> str:
 
 
 def interleave_size(config: TransformerConfig) -> int | None:
-    return (
-        getattr(config, "moe_mlp_glu_interleave_size", None) if config.gated_linear_unit else None
-    )
+    size = getattr(config, "moe_mlp_glu_interleave_size", None)
+    return size if config.gated_linear_unit else None
 
 
-def initial_device(config: TransformerConfig) -> str | int:
+def initial_device(config: TransformerConfig) -> str | torch.device:
     if config.use_cpu_initialization:
         return "cpu"
-    if config.init_model_with_meta_device:
-        return "meta"
-    return torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+    return "meta" if config.init_model_with_meta_device else current_device()
 
 
 def _delivers_sorted_rows(config: TransformerConfig) -> bool:

@@ -42,6 +42,7 @@ class Shard:
     interleave: int | None
     tp_rank: int
     tp_size: int
+    dp_rank: int
 
     @torch.no_grad()
     def initialize(self, init_method: Callable[[Tensor], Any], seed: int) -> None:
@@ -69,8 +70,18 @@ class Shard:
             places = parameter.device_mesh, parameter.placements
             parameter.copy_(distribute_tensor(target, *places, src_data_rank=None))
 
+    def extra_states(
+        self, key: str, offsets: Offsets, singleton: bool, value: Any
+    ) -> Iterator[tuple[int, ShardedObject]]:
+        """By expert. Megatron's own experts cannot load a checkpoint that lacks these."""
+        replica_id = (0, self.tp_rank, self.dp_rank)
+        for expert in self.experts:
+            name, leading = _locate(key, offsets, expert, self.num_experts, singleton)
+            _, indices, sizes = zip(*leading or [(0, 0, 1)], strict=True)
+            yield expert, ShardedObject(name, value, sizes, indices, replica_id)
+
     def factory(
-        self, key: str, offsets: Offsets, dp_rank: int, singleton: bool, reorder: bool
+        self, key: str, offsets: Offsets, singleton: bool, reorder: bool
     ) -> ShardedTensorFactory:
         """The checkpoint entry. It holds the parameter itself: optimizers find it by identity."""
         data, block = to_local_if_dtensor(self.parameter), self.interleave if reorder else None
@@ -110,7 +121,8 @@ class Shard:
             tensor = torch.cat(pieces).view(data.shape)
             return interleaved(tensor, block, int(self.stacked)) if block else tensor
 
-        return ShardedTensorFactory(key, data, split, merge, (0, 0, dp_rank if parts == 1 else 0))
+        replica_id = (0, 0, self.dp_rank if parts == 1 else 0)
+        return ShardedTensorFactory(key, data, split, merge, replica_id)
 
     def _pieces(
         self, tensor: Tensor, part: int, parts: int
@@ -136,21 +148,6 @@ class Shard:
                 f"{mesh.size()} ranks, which cannot be saved; use a number that divides {size}."
             )
         return mesh.get_local_rank(), mesh.size()
-
-
-def extra_state(
-    key: str,
-    value: Any,
-    offsets: Offsets,
-    expert: int,
-    num_experts: int,
-    replica_id: tuple[int, ...],
-    singleton: bool,
-) -> ShardedObject:
-    """Megatron's own experts cannot load a checkpoint that lacks this for each of their linears."""
-    name, leading = _locate(key, offsets, expert, num_experts, singleton)
-    _, indices, sizes = zip(*leading or [(0, 0, 1)], strict=True)
-    return ShardedObject(name, value, sizes, indices, replica_id)
 
 
 def _locate(

@@ -33,11 +33,7 @@ RULES = (
         "the experts have TEGroupedMLP's parameters, not weight1 and weight2",
     ),
     Rule("cpu_offloading", "warned", "the experts' activations may stay on the GPU"),
-    Rule(
-        "activation_func_fp8_input_store",
-        "refused",
-        "the experts keep h unquantised",
-    ),
+    Rule("activation_func_fp8_input_store", "refused", "the experts keep h unquantised"),
     Rule(
         "fp8_recipe_attrs fp4_recipe_attrs use_kitchen quant_recipe",
         "refused",

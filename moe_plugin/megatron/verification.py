@@ -29,7 +29,7 @@ from moe_plugin.functional.reference import (
     reference_step,
 )
 from moe_plugin.layer.main_grad import MAIN_GRAD
-from moe_plugin.megatron.notices import NOTICE
+from moe_plugin.notices import NOTICE
 
 logger = logging.getLogger(__name__)
 

@@ -58,13 +58,11 @@ class Run:
         self.checkpoints = self.folder / "checkpoints"
         self.devices = distributed.get_world_size()
         self.batch_size = global_batch_size(megatron.transformer, self.training, self.devices)
-        if (
-            self.training.profile_steps
-            and max(self.training.profile_ranks, default=self.devices) >= self.devices
-        ):
+        profiled = self.training.profile_ranks
+        if self.training.profile_steps and max(profiled, default=self.devices) >= self.devices:
             raise SettingError(
-                f"training.profile_ranks={self.training.profile_ranks} is not valid; list ranks "
-                f"from 0 to {self.devices - 1}."
+                f"training.profile_ranks={profiled} is not valid; list ranks from 0 to "
+                f"{self.devices - 1}."
             )
         with contextlib.ExitStack() as stack:
             stack.enter_context(run_folder.claimed(self.folder))
@@ -114,7 +112,7 @@ class Run:
         )
         self.routers = RouterTotals(megatron.transformer, self.model)
         self.flops = flops_per_token(
-            megatron.transformer, corpus.vocab_size, corpus.sequence_length
+            megatron.transformer, corpus.vocab_size, corpus.data.sequence_length
         )
         self.samples = Samples(corpus, training.seed, data_folder)
         sizes = (training.eval_batches, self.batch_size, training.micro_batch_size)

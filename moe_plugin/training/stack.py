@@ -44,13 +44,9 @@ class Stack(NamedTuple):
 @functools.cache
 def find_stack() -> Stack:
     no_te, no_apex = installed.installed_te().failure, _apex_failure()
-    if installed.capability_of(default_device()) is None:
+    if installed.capability_of(installed.current_device()) is None:
         return Stack(no_te or "Transformer Engine needs a GPU", no_apex or "Apex needs a GPU")
     return Stack(no_te, no_apex)
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def why_gpu_is_unusable() -> str | None:

@@ -15,13 +15,15 @@ from moe_plugin.errors import SettingError
 from moe_plugin.functional.choice import EngineChoice
 from moe_plugin.functional.ops import Plan
 from moe_plugin.functional.plans import plan_for
+from moe_plugin.installed import require_transformers_5
 from moe_plugin.layer.options import Options
+from moe_plugin.layer.peft_lora import patch_peft
 from moe_plugin.layer.routed_experts import run_experts
 from moe_plugin.transformers import coverage, packed
 from moe_plugin.transformers.activation import match_activation
 from moe_plugin.transformers.coverage import NAME, refusal
 from moe_plugin.transformers.loading import watch_loading
-from moe_plugin.transformers.lora import watch_peft
+from moe_plugin.transformers.lora import takes_factors
 from moe_plugin.transformers.packed_peft import guard_packed_weights
 
 __all__ = ["register"]
@@ -36,11 +38,7 @@ def register() -> None:
     """
     import transformers
 
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise SettingError(
-            f"transformers {transformers.__version__} has no registry of experts; "
-            "pip install 'transformers>=5'."
-        )
+    require_transformers_5(transformers.__version__)
     from transformers.integrations import finegrained_fp8
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -50,7 +48,7 @@ def register() -> None:
     coverage.watch_models()
     watch_loading()
     guard_packed_weights()
-    watch_peft()
+    patch_peft(takes_factors)
 
 
 def register_for_job(options: Options) -> None:

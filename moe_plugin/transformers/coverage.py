@@ -4,8 +4,6 @@ transformers accepts any registered implementation for any model, and has no hoo
 """
 
 import functools
-import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +11,9 @@ from torch import nn
 from wrapt import wrap_function_wrapper
 
 from moe_plugin.errors import SettingError
+from moe_plugin.notices import is_first_process, say_once
 from moe_plugin.transformers.packed import packed_experts, refuse
 
-logger = logging.getLogger(__name__)
 NAME = "moe_plugin"
 
 is_expected = False  # Whether the plugin is on for the whole job.
@@ -82,11 +80,9 @@ def _check(model: Any, asks: bool) -> None:
         )
 
 
-@functools.cache
 def _say(message: str) -> None:
-    """Once, and as a warning, because most jobs hide any lower level."""
-    if os.environ.get("RANK", "0") == "0":
-        logger.warning(message)
+    if is_first_process():
+        say_once(message)
 
 
 def is_ours(module: Any) -> bool:

@@ -4,17 +4,12 @@ from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
-from moe_plugin.layer.peft_lora import patch_peft
 from moe_plugin.transformers.coverage import NAME
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
-def watch_peft() -> None:
-    patch_peft(_takes_factors)
-
-
-def _takes_factors(module: Any, name: str, _: Mapping[str, Any]) -> bool:
+def takes_factors(module: Any, name: str, _: Mapping[str, Any]) -> bool:
     return (
         name in _WEIGHTS
         and _calls_the_registry(module)

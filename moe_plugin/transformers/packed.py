@@ -97,9 +97,8 @@ def matrices_shape(experts: Any, name: str) -> tuple[int, int, int]:
     """A weight's `[E, out, in]`, however it is stored. A rank may hold only a share of it."""
     num_experts, first, second, *others = getattr(experts, name).shape
     if (packing := packing_of(experts)) is None:
-        return (
-            (num_experts, second, first) if experts.is_transposed else (num_experts, first, second)
-        )
+        out, in_ = (second, first) if experts.is_transposed else (first, second)
+        return num_experts, out, in_
     row_bytes = second * others[0] if others else second
     return num_experts, first, 2 * row_bytes if packing.storage.codes == E2M1 else row_bytes
 

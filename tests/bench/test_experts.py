@@ -12,10 +12,11 @@ from moe_plugin.backends.activation import ACTIVATIONS, Activation
 from moe_plugin.bench import contestants, footprint, report, timing
 from moe_plugin.bench.contestants import peers
 from moe_plugin.bench.modes import experts
-from moe_plugin.bench.results import Result, Task, current_device
+from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.shapes import SHAPES, Shape, shape_named
 from moe_plugin.bench.workload import Workload
 from moe_plugin.cli import main
+from moe_plugin.installed import current_device
 
 PLAIN = ["loop", "grouped_mm", "dense", "gemms"]
 

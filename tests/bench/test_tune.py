@@ -14,10 +14,11 @@ from moe_plugin.backends import select_backend
 from moe_plugin.backends.gpu.tile_table import Key, read_table, write_table
 from moe_plugin.backends.triton import launch, tiles
 from moe_plugin.bench import timing
-from moe_plugin.bench.results import Task, current_device
+from moe_plugin.bench.results import Task
 from moe_plugin.bench.shapes import SHAPES, Shape
 from moe_plugin.bench.tune import run_tuning, sweep
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 
 PROBLEM = SHAPES["mixtral"].problem(torch.bfloat16, torch.device("cpu"))
 KEY = Key(

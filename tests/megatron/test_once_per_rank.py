@@ -20,6 +20,7 @@ from moe_plugin.bench.footprint import sent_bytes
 from moe_plugin.bench.workload import poisoned_memory
 from moe_plugin.megatron import once_per_rank
 from moe_plugin.megatron.once_per_rank import OncePerRankDispatcher
+from moe_plugin.notices import say_once
 from tests.megatron.test_dispatchers import DROP, PAD, SHARED, curve_and_copies, recomputing
 from tests.support import exhaustive
 from tests.support.cases import DEVICE, TOLERANCE, make_layer, variant_selected
@@ -297,8 +298,8 @@ def test_where_megatrons_stays_the_log_says_why_once(fields, reason, caplog):
     dispatcher.config = TransformerConfig(**SETTINGS | TOP_4)
     dispatcher.tp_ep_group = mock.Mock(rank=lambda: 0)
     vars(dispatcher.config).update(fields)
-    once_per_rank._report_once.cache_clear()
-    with caplog.at_level(logging.WARNING, once_per_rank.__name__):
+    say_once.cache_clear()
+    with caplog.at_level(logging.WARNING):
         assert [once_per_rank.replaces(dispatcher, False) for _ in range(2)] == [not reason] * 2
     assert [reason in message for message in caplog.messages] == [True] * bool(reason)
     assert not once_per_rank.replaces(dispatcher, layer_calls_experts=True)

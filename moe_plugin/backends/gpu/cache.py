@@ -6,13 +6,11 @@ by a rename, and carries its own checksum. Whatever goes wrong, the result is si
 
 import functools
 import hashlib
-import logging
 import os
 from pathlib import Path
 
 from moe_plugin.files import replace_file
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -49,20 +47,13 @@ def write(name: str, content: bytes) -> bool:
         folder().mkdir(parents=True, exist_ok=True)
         replace_file(folder() / name, _checksum(name, content) + content)
     except OSError as error:
-        _warn_once(folder(), error.strerror)
+        say_once(
+            f"The kernel cache {folder()} cannot be written ({error.strerror}), so every start "
+            "repeats its work. Set MOE_PLUGIN_CACHE to a folder that can."
+        )
         return False
     return True
 
 
 def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
-
-
-@functools.cache
-def _warn_once(path: Path, reason: str) -> None:
-    logger.warning(
-        "The kernel cache %s cannot be written (%s), so every start repeats its work. "
-        "Set MOE_PLUGIN_CACHE to a folder that can.",
-        path,
-        reason,
-    )

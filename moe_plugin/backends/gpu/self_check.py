@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.gpu import cache, capture
 from moe_plugin.backends.interface import AnyKernels, Problem
 from moe_plugin.errors import RunError, SettingError, quoted
+from moe_plugin.installed import version_on_record
 
 Loader = Callable[[Problem, bool], AnyKernels]
 Trial = Callable[[Any], str]  # It is given the kernels, and must be picklable.
@@ -150,7 +150,4 @@ def _machine(device: torch.device) -> tuple[object, ...]:
         version = ctypes.c_int()
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
         facts.append(version.value)
-    for package in _COMPILERS:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            facts.append(metadata.version(package))
-    return tuple(facts)
+    return *facts, *map(version_on_record, _COMPILERS)

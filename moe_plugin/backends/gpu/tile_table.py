@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, Valid
 
 from moe_plugin.backends.activation import ACTIVATIONS
 from moe_plugin.backends.interface import Problem
-from moe_plugin.errors import SettingError
-from moe_plugin.files import staged
+from moe_plugin.errors import SettingError, or_refuse
+from moe_plugin.files import replace_file
 
 logger = logging.getLogger(__name__)
 
@@ -104,13 +104,8 @@ def read_table(path: Path) -> dict[Key, TileSettings]:
 
 def write_table(path: Path, table: dict[Key, TileSettings]) -> None:
     file = _File(entries=[_Entry(**dict(key), tiles=tiles) for key, tiles in table.items()])
-    try:
-        with staged(path) as [draft]:  # A job may be reading the table.
-            draft.write_text(file.model_dump_json(indent=2) + "\n")
-    except OSError as error:
-        raise SettingError(
-            f"The tile table {path} cannot be written ({error.strerror}); name another file."
-        ) from error
+    with or_refuse(f"The tile table {path} cannot be written", "name another file"):
+        replace_file(path, f"{file.model_dump_json(indent=2)}\n".encode())  # A job may be reading.
 
 
 @contextlib.contextmanager

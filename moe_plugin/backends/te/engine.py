@@ -76,10 +76,8 @@ class TEEngine:
     ) -> tuple[Tensor, Saved]:
         wanted, rows = request.wanted, sorted_copy(self.mover, x)
         projections = [
-            Projection(
-                in_dtype(weight, rows.dtype), None if bias is None else in_dtype(bias, rows.dtype)
-            )
-            for weight, bias, _ in request.weights
+            Projection(in_dtype(w, rows.dtype), None if b is None else in_dtype(b, rows.dtype))
+            for w, b, _ in request.weights
         ]
         # The fused operation computes both wgrads, or neither.
         trained = (wanted.fc1 or wanted.fc2,) * 2 if self.fused else (wanted.fc1, wanted.fc2)

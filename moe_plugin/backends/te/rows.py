@@ -50,27 +50,21 @@ class FittedRows(NamedTuple):
         return cls(counts, counts, total, live)
 
     def cut(self, rows: Tensor) -> Tensor:
-        if self.places is None and self.given > len(rows):
-            return torch.cat(
-                [rows.detach(), rows.new_zeros(self.given - len(rows), *rows.shape[1:])]
-            )
+        rows = rows.detach()
         if self.places is None:
-            return aligned(rows.detach()[: self.given])
-        live, padded = (
-            rows.detach()[: len(self.places)],
-            rows.new_zeros(self.given, *rows.shape[1:]),
-        )
+            return aligned(_padded(rows[: self.given], self.given))
+        live, padded = rows[: len(self.places)], rows.new_zeros(self.given, *rows.shape[1:])
         # TE's quantisers saturate, which would hide an Inf, so adding 0 * Inf makes it a NaN.
         return padded.index_copy_(0, self.places, (live * 0).add_(live))
 
     def completed(self, rows: Tensor) -> Tensor:
         if self.is_padding is not None:
-            rows = rows[: self.total]
-            return rows.masked_fill_(
-                self.is_padding if rows.dim() == 1 else self.is_padding[:, None], 0
-            )
-        if self.places is not None:
-            rows = rows.index_select(0, self.places)
-        if len(rows) == self.total:
-            return rows
-        return torch.cat([rows, rows.new_zeros(self.total - len(rows), *rows.shape[1:])])
+            is_padding = self.is_padding if rows.dim() == 1 else self.is_padding[:, None]
+            return rows[: self.total].masked_fill_(is_padding, 0)
+        live = rows if self.places is None else rows.index_select(0, self.places)
+        return _padded(live, self.total)
+
+
+def _padded(rows: Tensor, length: int) -> Tensor:
+    missing = length - len(rows)
+    return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows

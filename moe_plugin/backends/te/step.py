@@ -108,11 +108,7 @@ class Step:
         precision: Any = contextlib.nullcontext()
         if recipe is not None or te.quantization.FP8GlobalStateManager.is_fp8_enabled():
             precision = te.autocast(enabled=recipe is not None, recipe=recipe)
-        with (
-            in_turn(rows),
-            torch.autocast(rows.device.type, enabled=False),
-            precision,
-        ):
+        with in_turn(rows), torch.autocast(rows.device.type, enabled=False), precision:
             yield
 
     @contextlib.contextmanager

@@ -69,6 +69,5 @@ def listed(routing_map: Tensor, probs: Tensor | None, top_k: int) -> Tensor:
     # Places count from 1. The first and the last column take what gets no slot.
     places = places.mul_(routing_map).clamp_(max=top_k + 1)
     columns = torch.arange(experts, device=places.device).expand(tokens, experts)
-    return (
-        places.new_full((tokens, top_k + 2), -1).scatter_(1, places, columns)[:, 1:-1].contiguous()
-    )
+    wider = places.new_full((tokens, top_k + 2), -1).scatter_(1, places, columns)
+    return wider[:, 1:-1].contiguous()

@@ -12,10 +12,10 @@ from moe_plugin.backends.fp8 import Recipe
 from moe_plugin.backends.interface import ExpertTensors, Factors, Projection, Weights
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.bench.model import Model
-from moe_plugin.bench.results import current_device
 from moe_plugin.bench.worker import world_size
 from moe_plugin.bench.workload import Workload
 from moe_plugin.functional.reference import Linear, Piece, reference_step
+from moe_plugin.installed import current_device
 
 Results = dict[str, ExpertTensors]  # by the reference's names: "y", "dx", "dp", "dW1" and so on
 

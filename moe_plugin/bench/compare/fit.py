@@ -7,9 +7,9 @@ import psutil
 import torch
 
 from moe_plugin.bench.model import Model
-from moe_plugin.bench.results import current_device
 from moe_plugin.bench.worker import largest_of_ranks, world_size
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 
 FEWEST_TOKENS = 64  # With fewer, chance would decide which of two right layers is more accurate.
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +19,14 @@ from moe_plugin.bench.compare.verdict import MEGATRON, TRANSFORMERS, Row, proble
 from moe_plugin.bench.contestants import optional, stock
 from moe_plugin.bench.model import Model, ModelChoice, read_model
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import FP8_SUFFIX, current_device, environment
+from moe_plugin.bench.results import FP8_SUFFIX, environment
 from moe_plugin.bench.timing import Step, unmarked
 from moe_plugin.bench.worker import largest_of_ranks, world_size
 from moe_plugin.errors import SettingError
 from moe_plugin.functional.reference import Piece, differences
+from moe_plugin.installed import current_device
 from moe_plugin.layer.options import Options
+from moe_plugin.notices import is_first_process
 from moe_plugin.transformers import register_for_job
 from moe_plugin.transformers.coverage import NAME
 
@@ -199,5 +200,5 @@ def _facts(model: Model, request: Request) -> dict[str, Any]:
 
 
 def _say(progress: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         print(f"{progress} ...", file=sys.stderr, flush=True)

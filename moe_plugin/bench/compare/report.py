@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from moe_plugin.bench.compare.measure import Comparison
 from moe_plugin.bench.compare.verdict import TENSORS, Row
-from moe_plugin.bench.report import aligned, figure, mebibytes
+from moe_plugin.bench.report import aligned, figure, filled, mebibytes
 
 _WIDTH = 100
 _ON_A_CPU = (
@@ -135,16 +134,9 @@ def _estimates(comparison: Comparison) -> list[str]:
 def _verdict(problems: Sequence[str]) -> list[str]:
     if not problems:
         return ["PASSED: the plugin is as accurate as the stock layers, to within rounding."]
-    return [
-        "FAILED: do not train this model with the plugin on this machine.",
-        *(f"  {p}" for p in problems),
-    ]
+    heading = "FAILED: do not train this model with the plugin on this machine."
+    return [heading, *(f"  {problem}" for problem in problems)]
 
 
 def _wrapped(lines: Sequence[str]) -> list[str]:
-    options: dict[str, Any] = {
-        "subsequent_indent": "    ",
-        "break_long_words": False,
-        "break_on_hyphens": False,
-    }
-    return [textwrap.fill(line, _WIDTH, **options) for line in lines]
+    return [filled(line, _WIDTH, indent=4) for line in lines]

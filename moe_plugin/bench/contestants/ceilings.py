@@ -1,5 +1,7 @@
 """The ceilings: all rows through the first expert's weights, on the vendor's dense GEMM."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,24 +12,30 @@ from moe_plugin.bench.timing import Mark
 from moe_plugin.bench.workload import Workload
 
 
-def dense(work: Workload, mark: Mark) -> list[Tensor]:
-    """The layer's whole arithmetic. On a GPU, the activation is one kernel each way."""
+def _step(work: Workload, mark: Mark, is_mlp: bool) -> list[Tensor]:
+    """The layer's arithmetic or, unless `is_mlp`, its six products alone. Wgrads add to fp32."""
     x, dy, probs, activation = work.x, work.dy, work.probs, work.problem.activation
     (w1, w2, *biases), (dw1, dw2, *bias_grads) = _of_first_expert(work)
+    biases = biases if is_mlp else []
     mark("plan")
+
     h = F.linear(x, w1, biases[0] if biases else None)
-    a = _activation_forward(activation, h, probs)
+    # For the products alone, any contiguous matrix of the right shape will do.
+    a = _activation_forward(activation, h, probs) if is_mlp else h.view(-1, w2.shape[1])[: len(h)]
     mark("fc1_forward")
     y = F.linear(a, w2)
     if biases:
         y.addcmul_(probs.to(y.dtype)[:, None], biases[1])
     mark("fc2_forward")
-    dh, a, dp = _activation_backward(activation, h, probs, dy @ w2)
+
+    g = dy @ w2
+    dh, a, dp = _activation_backward(activation, h, probs, g) if is_mlp else (h, g, probs)
     if biases:
         dp = dp + dy @ biases[1]
     mark("fc2_dgrad")
     dx = dh @ w1
     mark("fc1_dgrad")
+
     _add_product(dw2, dy.T, a)
     if biases:
         bias_grads[1].add_(probs.to(dy.dtype) @ dy)
@@ -39,26 +47,7 @@ def dense(work: Workload, mark: Mark) -> list[Tensor]:
     return [y, dx, dp]
 
 
-def gemms(work: Workload, mark: Mark) -> None:
-    """The six products alone, with fp32 accumulation of the wgrads. It is not an MLP."""
-    (w1, w2, *_), (dw1, dw2, *_) = _of_first_expert(work)
-    mark("plan")
-    h = F.linear(work.x, w1)
-    mark("fc1_forward")
-    a = h.view(-1, w2.shape[1])[: len(h)]  # any contiguous matrix of this shape will do
-    F.linear(a, w2)
-    mark("fc2_forward")
-    a = work.dy @ w2
-    mark("fc2_dgrad")
-    torch.mm(h, w1)
-    mark("fc1_dgrad")
-    _add_product(dw2, work.dy.T, a)
-    mark("fc2_wgrad")
-    _add_product(dw1, h.T, work.x)
-    mark("fc1_wgrad")
-
-
-CEILINGS = {"dense": dense, "gemms": gemms}
+CEILINGS = {"dense": partial(_step, is_mlp=True), "gemms": partial(_step, is_mlp=False)}
 
 
 def _of_first_expert(work: Workload) -> tuple[list[Tensor], list[Tensor]]:

@@ -15,7 +15,7 @@ from moe_plugin.bench.contestants.ceilings import CEILINGS
 from moe_plugin.bench.contestants.peers import Experts, loop
 from moe_plugin.bench.kernel_step import kernel_step
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, current_device, uses_grad
+from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, uses_grad
 from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import (
     Counts,
@@ -23,6 +23,7 @@ from moe_plugin.bench.workload import (
     checked_error,
     poisoned_memory,
 )
+from moe_plugin.installed import current_device
 
 _BARE = (*CEILINGS, deepgemm.NAME)  # GEMMs with no autograd around them
 _Build = Callable[[str], Experts]

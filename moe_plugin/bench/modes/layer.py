@@ -10,7 +10,7 @@ from moe_plugin.bench.contestants import rivals, stock
 from moe_plugin.bench.contestants.peers import Experts
 from moe_plugin.bench.modes.experts import autograd_step
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.results import Result, Task, compare
 from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import (
     Workload,
@@ -18,6 +18,7 @@ from moe_plugin.bench.workload import (
     keep_main_grad,
 )
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 
 
 def race(task: Task) -> list[Result]:

@@ -16,10 +16,11 @@ from moe_plugin.bench import footprint
 from moe_plugin.bench.contestants import optional
 from moe_plugin.bench.families import meta_experts
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import Result, Task, current_device
+from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import TOLERANCES, checked_error, forbid_tf32, poisoned_memory
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 from moe_plugin.layer.options import Options
 from moe_plugin.transformers import register_for_job
 from moe_plugin.transformers.coverage import NAME

@@ -16,10 +16,11 @@ from moe_plugin.backends.step import Batch
 from moe_plugin.backends.storage import BLOCK_FP8, MXFP4, Packed, Storage
 from moe_plugin.bench import footprint
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import Result, Task, current_device
+from moe_plugin.bench.results import Result, Task
 from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import checked_error, poisoned_memory
 from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.installed import current_device
 from moe_plugin.layer.routed_experts import run_experts
 
 EXPANDED = "expanded"

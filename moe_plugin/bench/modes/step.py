@@ -9,10 +9,11 @@ from torch import Tensor
 from moe_plugin.bench import contestants, footprint
 from moe_plugin.bench.contestants import stock
 from moe_plugin.bench.race import Race
-from moe_plugin.bench.results import Result, Task, compare, current_device
+from moe_plugin.bench.results import Result, Task, compare
 from moe_plugin.bench.timing import Mark, Step, unmarked
 from moe_plugin.bench.workload import TOLERANCES, checked_error
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 from moe_plugin.training import ranks
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import build_megatron_config

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from moe_plugin.backends.gpu.tile_table import TABLE_VARIABLE, Key, read_table, write_table
 from moe_plugin.bench.contestants import runnable_backends
-from moe_plugin.bench.results import Task, current_device
+from moe_plugin.bench.results import Task
 from moe_plugin.bench.tune import sweep
 from moe_plugin.bench.worker import Worker, WorkerError
 from moe_plugin.errors import SettingError
+from moe_plugin.installed import current_device
 
 
 def run_tuning(worker: Worker, tasks: Sequence[Task], seconds: float, path: Path) -> bool:

@@ -19,10 +19,11 @@ from moe_plugin.backends import select_backend
 from moe_plugin.backends.gpu.tile_table import Key, TileSettings
 from moe_plugin.backends.interface import Kernels, Problem
 from moe_plugin.bench.kernel_step import GEMMS, kernel_step
-from moe_plugin.bench.results import Task, current_device
+from moe_plugin.bench.results import Task
 from moe_plugin.bench.timing import Mark, Timed, time_in_turns, unmarked
 from moe_plugin.bench.worker import attempt
 from moe_plugin.bench.workload import TOLERANCES, Workload, checked_error, poisoned_memory
+from moe_plugin.installed import current_device
 
 # The GEMMs that a field of `Tiles` serves, unless it has the name of one.
 _SERVES = {"linear": ("fc2_forward", "fc1_dgrad"), "wgrad": ("fc2_wgrad", "fc1_wgrad")}

@@ -1,7 +1,5 @@
 """Megatron scales the routers' auxiliary losses by factors that depend on how a batch is split."""
 
-import functools
-import logging
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -12,8 +10,7 @@ from torch import Tensor, distributed
 
 from moe_plugin.megatron.compat.registry import Scope, wrap
 from moe_plugin.megatron.versions import megatron_at_least
-
-logger = logging.getLogger(__name__)
+from moe_plugin.notices import say_once
 
 # A correction would be wrong on a release that has fixed these, so it stops at the last one tested.
 _HAS_BUGS = not megatron_at_least("0.22")
@@ -72,12 +69,7 @@ def _report(loss: str, config: TransformerConfig, stage_size: int) -> None:
         factor /= stage_size // ranks_per_sample
         causes.append("data parallelism")
     if factor != 1 or suffix:
-        _warn_once(
+        say_once(
             f"Because of {' and '.join(causes)}, Megatron applies {loss} at {factor} times its "
             f"coefficient{suffix}. moe_plugin leaves this as it is; see docs/megatron-bugs.md."
         )
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

@@ -2,10 +2,10 @@
 
 import functools
 import logging
-import os
 from pathlib import Path
 
 from moe_plugin.errors import SettingError
+from moe_plugin.notices import is_first_process
 from moe_plugin.training.checkpoint import folders, storage
 from moe_plugin.training.config import Config
 from moe_plugin.training.config.megatron_config import MegatronConfig, build_megatron_config
@@ -33,7 +33,7 @@ def lacks_data(config: Config) -> bool:
 
 def megatron_config_of_run(config: Config, source: Path | None = None) -> MegatronConfig:
     megatron = build_megatron_config(config, functools.partial(was_ignored_before, config, source))
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         for key, need in megatron.ignored.items():
             logger.warning("%s has no effect without %s", key, need)
     return megatron

@@ -17,7 +17,7 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.core.datasets.utils import get_blend_from_list
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
 from moe_plugin.files import staged, writing
 from moe_plugin.training import ranks
 from moe_plugin.training.config.sections import DataSection
@@ -38,12 +38,11 @@ class Corpus:
     prefixes: list[str]
     weights: list[float] | None
     part: Part
-    sequence_length: int
+    data: DataSection
     vocab_size: int
     samples: int  # In one epoch.
     # Identifies the blend, wherever its files are. Checkpoints store it, so its form is fixed.
     contents: str
-    mask_documents: bool
     # Shared by the training and the validation data. None if no file of either has a record.
     tokenizer: TokenizerRecord | None
 
@@ -122,17 +121,7 @@ def _open(key: str, blend: Any, part: Part, data: DataSection, vocab_size: int) 
     contents = f"{sum(survey.documents for survey in surveys)} documents (checksum {contents})"
     if weights:
         contents += " weighted " + ":".join(f"{weight / sum(weights):.6g}" for weight in weights)
-    return Corpus(
-        prefixes,
-        weights,
-        part,
-        length,
-        vocab_size,
-        samples,
-        contents,
-        data.mask_documents,
-        tokenizer,
-    )
+    return Corpus(prefixes, weights, part, data, vocab_size, samples, contents, tokenizer)
 
 
 def _parse(key: str, blend: str | list[Any]) -> tuple[list[str], list[float] | None]:
@@ -188,10 +177,8 @@ def _survey(prefix: str, part: Part, sequence_length: int, vocab_size: int) -> _
 
     def read(stretch: slice) -> np.ndarray:
         count, offset = stretch.stop - stretch.start, stretch.start * dtype.itemsize
-        try:
+        with or_refuse(f"Cannot read {prefix}.bin"):
             return np.fromfile(f"{prefix}.bin", dtype, count, offset=offset)
-        except OSError as error:
-            raise SettingError(f"Cannot read {prefix}.bin: {error.strerror}.") from error
 
     for ids in map(read, _stretches(tokens)):
         check_tokens(prefix, int(ids.min()), int(ids.max()), vocab_size)

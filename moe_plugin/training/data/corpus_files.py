@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +49,8 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    try:
+    with or_refuse(f"{folder} cannot be listed"):
         paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise SettingError(f"{folder} cannot be listed: {error.strerror}.") from error
     for path in paths:
         if _NOT_DATA.fullmatch(path.name):
             logger.info("%s is left out, because it is hidden or describes the data", path)

@@ -114,7 +114,7 @@ def _shuffled(corpus: Corpus, seed: int, epoch: int, folder: Path) -> Any:
     tokenizer = SimpleNamespace(vocab_size=size, eod=size, unique_identifiers={"vocab_size": size})
     config = _PartConfig(
         random_seed=int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]),
-        sequence_length=corpus.sequence_length,
+        sequence_length=corpus.data.sequence_length,
         blend=(corpus.prefixes, corpus.weights),
         split="1,0,0",
         path_to_cache=str(cache),
@@ -128,7 +128,7 @@ def _shuffled(corpus: Corpus, seed: int, epoch: int, folder: Path) -> Any:
     )
     config.split_matrix = [corpus.part, None, None]
     sizes = [corpus.samples if corpus.weights else None, 0, 0]
-    kind = _WithStarts if corpus.mask_documents else GPTDataset
+    kind = _WithStarts if corpus.data.mask_documents else GPTDataset
     with _whole_or_absent(cache), writing(cache):
         return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()[0]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, first_line
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # Text on which normalizers and pre-tokenizers differ. Stored fingerprints depend on it, so it must
@@ -76,10 +76,9 @@ def load_tokenizer(source: str, label: str) -> PreTrainedTokenizerBase:
     try:
         return _from_pretrained(source)
     except Exception as error:  # `tokenizers` raises Exception itself.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SettingError(
-            f"{label} {source} cannot be loaded ({cause}); name a tokenizer.json, or a folder or a "
-            "model on the Hugging Face Hub that has one."
+            f"{label} {source} cannot be loaded ({first_line(error)}); name a tokenizer.json, "
+            "or a folder or a model on the Hugging Face Hub that has one."
         ) from error
 
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
 
 MAX_POINTS = 1000
 
@@ -29,20 +29,15 @@ class Curve(NamedTuple):
 
 def read_curves(path: Path) -> dict[str, Curve]:
     """A curve for each key that has a value."""
-    points = defaultdict(list)
-    try:
-        with path.open("rb") as file:
-            steps_per_point = math.ceil(sum(1 for _ in file) / MAX_POINTS)
-            file.seek(0)
-            records = _records(path, file)
-            while group := list(itertools.islice(records, steps_per_point)):
-                for key in _KEYS:
-                    if measured := [record for record in group if key in record]:
-                        points[key].append(_point(measured, key))
-    except OSError as error:
-        raise SettingError(
-            f"{path} cannot be read: {error.strerror}; name a run's training.output_dir."
-        ) from error
+    points, remedy = defaultdict(list), "name a run's training.output_dir"
+    with or_refuse(f"{path} cannot be read", remedy), path.open("rb") as file:
+        steps_per_point = math.ceil(sum(1 for _ in file) / MAX_POINTS)
+        file.seek(0)
+        records = _records(path, file)
+        while group := list(itertools.islice(records, steps_per_point)):
+            for key in _KEYS:
+                if measured := [record for record in group if key in record]:
+                    points[key].append(_point(measured, key))
     if not points:
         raise SettingError(f"{path} has no steps yet; wait for the first.")
     return {key: Curve(*map(np.array, zip(*points[key], strict=True))) for key in points}

@@ -9,7 +9,8 @@ from typing import Any
 import pydantic
 import transformers
 
-from moe_plugin.errors import SettingError
+from moe_plugin.errors import SettingError, or_refuse
+from moe_plugin.installed import require_transformers_5
 from moe_plugin.training.config.validation import shown
 from moe_plugin.training.weights.architecture import Json
 from moe_plugin.training.weights.families import Family
@@ -44,11 +45,8 @@ def write_json(path: Path, document: Json) -> None:
 
 
 def require_file(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise SettingError(f"Cannot read {path}: {error.strerror}; fetch it again.") from error
+    with or_refuse(f"Cannot read {path}", "fetch it again"), path.open("rb") as file:
+        start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise SettingError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
 
@@ -80,11 +78,7 @@ def checked_config(family: Family, written: Json, path: Path) -> Json:
 
 def with_defaults(family: Family, written: Json, path: Path) -> Json:
     """The config as transformers reads it, under the names that the family uses."""
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise SettingError(
-            f"transformers {transformers.__version__} is too old to map a model's config; "
-            "pip install 'transformers>=5'."
-        )
+    require_transformers_5(transformers.__version__)
     known = {*family.types, *family.fixed_config, *family.synonyms}
     given = {key: copy.deepcopy(value) for key, value in written.items() if key in known}
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.errors import RunError, SettingError
+from moe_plugin.errors import RunError, SettingError, first_line
 from moe_plugin.training import checkpoint
 from moe_plugin.training.checkpoint import folders, kept, storage
 from moe_plugin.training.checkpoint.compatibility import ARCHITECTURE
@@ -20,6 +20,7 @@ from moe_plugin.training.config.megatron_fields import typed_section
 from moe_plugin.training.config.validation import is_null, shown
 from moe_plugin.training.weights import published
 from moe_plugin.training.weights.architecture import Model, canonical, differences, recorded
+from moe_plugin.training.weights.published import ACROSS_LAYERS, BALANCING, COEFFICIENT
 from moe_plugin.training.weights.saved import Saved, find_checkpoint
 from moe_plugin.training.weights.source import Source
 
@@ -30,12 +31,11 @@ _REMEDY = (
 _PRECISION = ("bf16", "fp16", "params_dtype")
 # Megatron-LM's arguments of these names mean something else, or are of another type.
 _UNLIKE_ARGUMENTS = ("vocab_size", "activation_func", "num_query_groups", "rotary_base")
-_BALANCING, _COEFFICIENT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"
-_ACROSS_LAYERS, _BIAS_RATE = "moe_aux_loss_across_layers", "moe_router_bias_update_rate"
+_BIAS_RATE = "moe_router_bias_update_rate"
 # A new run takes these from a run of ours, where it would otherwise get Megatron's defaults.
 _TRAINING_DEFAULTS = (
     *(*_PRECISION, "hidden_dropout", "attention_dropout", "moe_token_dispatcher_type"),
-    *("moe_router_dtype", _BALANCING, _COEFFICIENT, _ACROSS_LAYERS, _BIAS_RATE),
+    *("moe_router_dtype", BALANCING, COEFFICIENT, ACROSS_LAYERS, _BIAS_RATE),
 )
 
 
@@ -122,11 +122,11 @@ def _kept_by(folder: Path) -> Path | None:
 def _saved_defaults(files: Path | None, config: Config) -> Model:
     defaults = kept.read(files, kept.DEFAULTS)
     stated = config.model
-    turned_on = stated.get(_ACROSS_LAYERS) or "aux_loss" in str(stated.get(_BALANCING))
-    if turned_on and defaults.get(_COEFFICIENT) == 0 and files and (files / "config.json").exists():
+    turned_on = stated.get(ACROSS_LAYERS) or "aux_loss" in str(stated.get(BALANCING))
+    if turned_on and defaults.get(COEFFICIENT) == 0 and files and (files / "config.json").exists():
         # The run began without a balancing loss, so it has no coefficient of its own.
         fresh = published.training_defaults(published.read_config(files)[0], stated)
-        defaults |= {key: fresh[key] for key in (_BALANCING, _COEFFICIENT)}
+        defaults |= {key: fresh[key] for key in (BALANCING, COEFFICIENT)}
     return defaults
 
 
@@ -174,8 +174,8 @@ def _from_checkpoint(name: str, folder: Path, config: Config) -> Origin:
         model, written = model_of_run(folder, settings)
         defaults = model | {key: written[key] for key in _TRAINING_DEFAULTS if key in written}
         # That run may have set keys that had no effect, which a new run would refuse.
-        if "aux_loss" not in str(written.get(_BALANCING, "aux_loss")).lower():
-            defaults[_COEFFICIENT] = 0
+        if "aux_loss" not in str(written.get(BALANCING, "aux_loss")).lower():
+            defaults[COEFFICIENT] = 0
         if not model.get("moe_router_enable_expert_bias"):
             defaults.pop(_BIAS_RATE, None)
         return Origin(name, defaults, kept.find(folder), folder, settings.get("tokenizer", {}))
@@ -187,14 +187,14 @@ def _from_checkpoint(name: str, folder: Path, config: Config) -> Origin:
 def _with_defaults(config: Config, defaults: Model) -> Config:
     """A default also gives way to a different key that decides the same thing."""
     stated = config.model.keys() | config.optimizer.keys()
-    balancing = str(config.model.get(_BALANCING, "aux_loss")).lower()
+    balancing = str(config.model.get(BALANCING, "aux_loss")).lower()
     dropped = {*_PRECISION} if stated & {*_PRECISION} else set()
     if "aux_loss" not in balancing:
-        dropped.add(_COEFFICIENT)
+        dropped.add(COEFFICIENT)
     if balancing != "aux_loss":
-        dropped.add(_ACROSS_LAYERS)
-    if _COEFFICIENT in stated and defaults.get(_COEFFICIENT) == 0:
-        dropped.add(_BALANCING)
+        dropped.add(ACROSS_LAYERS)
+    if COEFFICIENT in stated and defaults.get(COEFFICIENT) == 0:
+        dropped.add(BALANCING)
     remaining = {key: value for key, value in defaults.items() if key not in dropped}
     return dataclasses.replace(config, model=remaining | config.model)
 
@@ -259,8 +259,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=[*patterns]))
     except Exception as error:  # Its HTTP client raises types of its own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SettingError(
-            f"{name} is no folder here, and the Hugging Face Hub does not give it ({cause}); "
-            f"{_REMEDY}"
+            f"{name} is no folder here, and the Hugging Face Hub does not give it "
+            f"({first_line(error)}); {_REMEDY}"
         ) from error

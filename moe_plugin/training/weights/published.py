@@ -27,8 +27,8 @@ DESCRIPTION_FILES = (
 _ADAPTER = "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX, _ADAPTER)
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_BALANCING, _COEFFICIENT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"
-_ACROSS_LAYERS = "moe_aux_loss_across_layers"
+BALANCING, COEFFICIENT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"
+ACROSS_LAYERS = "moe_aux_loss_across_layers"
 
 
 def holds_weights(folder: Path) -> bool:
@@ -70,20 +70,20 @@ def training_defaults(config: Json, stated: Model) -> Model:
 
 def _balancing(family: Family, config: Json, stated: Model) -> Model:
     """transformers has a balancing loss only if `output_router_logits` is set."""
-    asked = stated.get(_ACROSS_LAYERS) or "aux_loss" in str(stated.get(_BALANCING))
+    asked = stated.get(ACROSS_LAYERS) or "aux_loss" in str(stated.get(BALANCING))
     layers = sum(canonical(family.to_model(config))["moe_layer_freq"])
     coefficient = config.get("router_aux_loss_coef")
-    if asked and not coefficient and _COEFFICIENT not in stated:
+    if asked and not coefficient and COEFFICIENT not in stated:
         raise SettingError(
-            f"model.{_BALANCING}={stated.get(_BALANCING, 'aux_loss')} has no coefficient, as "
-            f"transformers has no balancing loss for this model; set model.{_COEFFICIENT}."
+            f"model.{BALANCING}={stated.get(BALANCING, 'aux_loss')} has no coefficient, as "
+            f"transformers has no balancing loss for this model; set model.{COEFFICIENT}."
         )
     if not (coefficient and layers and (asked or config["output_router_logits"])):
-        return {_BALANCING: "none", _COEFFICIENT: 0}
+        return {BALANCING: "none", COEFFICIENT: 0}
     # Megatron sums over the layers and divides by top-k. transformers does neither.
     coefficient *= config["num_experts_per_tok"] / layers
-    defaults = {_BALANCING: "aux_loss", _COEFFICIENT: coefficient}
-    return defaults if stated.keys() & defaults.keys() else defaults | {_ACROSS_LAYERS: True}
+    defaults = {BALANCING: "aux_loss", COEFFICIENT: coefficient}
+    return defaults if stated.keys() & defaults.keys() else defaults | {ACROSS_LAYERS: True}
 
 
 def _has_own_head(files: TensorFiles) -> bool:

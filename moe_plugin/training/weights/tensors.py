@@ -19,12 +19,8 @@ class Address(NamedTuple):
     expert: int | None = None
 
     def __str__(self) -> str:
-        places = (
-            f" of {kind} {n}"
-            for kind in ("expert", "layer")
-            if (n := getattr(self, kind)) is not None
-        )
-        return self.name + "".join(places)
+        places = ("expert", self.expert), ("layer", self.layer)
+        return self.name + "".join(f" of {kind} {n}" for kind, n in places if n is not None)
 
 
 EMBEDDING = Address("embedding.word_embeddings.weight")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from moe_plugin.megatron.versions import megatron_at_least
+from moe_plugin.notices import say_once
 from tests.support import gpt_job
 from tests.support.aux_losses import plain_gradient
 from tests.support.moe_layer import with_ddp
@@ -48,12 +49,10 @@ def measured_factor(settings):
 
 
 def measure_and_read_the_log():
-    from moe_plugin.megatron.compat import aux_losses
-
     results, handler = [], logging.handlers.BufferingHandler(100)
-    logging.getLogger("moe_plugin.megatron.compat").addHandler(handler)
+    logging.getLogger("moe_plugin.notices").addHandler(handler)
     for settings in CASES:
-        aux_losses._warn_once.cache_clear()
+        say_once.cache_clear()
         handler.flush()
         factor = measured_factor(settings)
         results.append((factor, [record.getMessage() for record in handler.buffer]))

@@ -293,15 +293,6 @@ def wgrad_kernel(
                     block = column_slice(panels[i], j, SLICES)
                     store_through(weight_grads, corner, block, ADD_TO_WEIGHT)
     if bias_grads is not None:
-        sum_bias_grads(
-            offsets,
-            original,
-            bias_scale,
-            bias_grads,
-            bias_slots,
-            E,
-            HALVES * OUT,
-            ADD_TO_BIAS,
-            TILE.warps,
-            source,
-        )
+        terms = (original, source, bias_scale)
+        WIDTH: tl.constexpr = HALVES * OUT
+        sum_bias_grads(offsets, terms, bias_grads, bias_slots, E, WIDTH, ADD_TO_BIAS, TILE.warps)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moe_plugin.backends.triton.kernels.fp8_blocks import BLOCK, store_lines, store_square
-from moe_plugin.backends.triton.kernels.memory import expert_pointer, gathered_block, row_block
+from moe_plugin.backends.triton.kernels.memory import expert_pointer, gather_rows, row_block
 from moe_plugin.backends.triton.kernels.schedule import row_tile
 
 
@@ -25,8 +25,8 @@ def quantise_rows_kernel(
     if index // BLOCKS < tl.load(row_tiles):
         _, start, size = row_tile(row_tiles, index // BLOCKS)
         column = index % BLOCKS * BLOCK
-        pointers, mask = gathered_block(rows, source, start, size, column, WIDTH, BLOCK, BLOCK)
-        values = tl.load(pointers, mask, other=0.0).to(tl.float32)
+        run = (rows, source, start, size)
+        values = gather_rows(run, column, WIDTH, BLOCK, BLOCK).to(tl.float32)
         if rowwise is not None:
             store_lines(rowwise, row_scales, index, values, 1)
         if columnwise is not None:

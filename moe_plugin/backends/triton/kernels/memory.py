@@ -3,6 +3,9 @@
 Either way, a load gives zeros and a store does nothing beyond the edge of an expert's rows or of
 its weight. That is what makes ragged counts safe without padding.
 
+A run of rows is `(matrix, source, start, size)`. It stands for `matrix[start : start + size]` or,
+unless `source` is None, for `matrix[source[start : start + size]]`.
+
 Per-expert tensors are found through `slots`, a table with one entry per expert: its coordinate
 along a descriptor's first dimension, or its distance in bytes from a base pointer.
 """
@@ -57,34 +60,30 @@ def row_block(
 
 
 @triton.jit
-def gathered_block(
-    matrix: tl.tensor,
-    source: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
+def gather_rows(
+    run: tl.tuple,
     column: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TRANSPOSE: tl.constexpr = False,
     is_sorted: tl.tensor = False,
-) -> tuple[tl.tensor, tl.tensor]:
-    """`row_block` of `matrix[source]`, or of the matrix itself if it has none or `is_sorted`."""
+) -> tl.tensor:
+    """Load a run's first rows by pointer. With `is_sorted`, its source is ignored."""
+    matrix, source, start, size = run
     if source is None:
-        return row_block(matrix, start, size, column, WIDTH, WIDTH, ROWS, COLUMNS, TRANSPOSE)
+        block = row_block(matrix, start, size, column, WIDTH, WIDTH, ROWS, COLUMNS, TRANSPOSE)
     else:
         rows = tl.arange(0, ROWS)
         tokens = tl.load(source + start + rows, rows < size, other=0)
         tokens = tl.where(is_sorted, start + rows, tokens).to(tl.int64)
-        return _block(matrix, tokens, rows < size, column, WIDTH, WIDTH, COLUMNS, TRANSPOSE)
+        block = _block(matrix, tokens, rows < size, column, WIDTH, WIDTH, COLUMNS, TRANSPOSE)
+    return tl.load(*block, other=0.0)
 
 
 @triton.jit
 def load_rows(
-    matrix: tl.tensor,
-    source: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
+    run: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     WIDTH: tl.constexpr,
@@ -94,28 +93,18 @@ def load_rows(
     TRANSPOSE: tl.constexpr = False,
     is_sorted: tl.tensor = False,
 ) -> tl.tensor:
-    """The block at (`row`, `column`) of `matrix[start : start + size]`, or its transpose.
+    """The block at (`row`, `column`) of a run, or its transpose.
 
-    No descriptor can follow a `source`, so with one the matrix comes as a pointer.
+    No descriptor can follow a source, so with one the matrix comes as a pointer.
     """
+    matrix, source, start, size = run
     if TILE.descriptors and source is None:
         block = load_ragged(matrix, start, size, [row, column])
         return block.T if TRANSPOSE else block
     else:
         # Loaded transposed: Triton 3.6 drops `cp.async` for a left operand transposed afterwards.
-        pointers, mask = gathered_block(
-            matrix,
-            source,
-            start + row,
-            size - row,
-            column,
-            WIDTH,
-            ROWS,
-            COLUMNS,
-            TRANSPOSE,
-            is_sorted,
-        )
-        return tl.load(pointers, mask, other=0.0)
+        rest = (matrix, source, start + row, size - row)
+        return gather_rows(rest, column, WIDTH, ROWS, COLUMNS, TRANSPOSE, is_sorted)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_plugin.backends.triton.kernels.memory import expert_pointer, gathered_block, load_vector
+from moe_plugin.backends.triton.kernels.memory import expert_pointer, gather_rows, load_vector
 from moe_plugin.backends.triton.kernels.schedule import row_tile
 
 
@@ -39,8 +39,7 @@ def probs_grad_kernel(
             bias = expert_pointer(biases, tl.load(bias_slots + expert))
             products = tl.zeros((TILE_M, 64), tl.float32)
             for column in range(0, H, 64):
-                pointers, mask = gathered_block(dy, source, start, size, column, H, TILE_M, 64)
-                block = tl.load(pointers, mask, other=0.0).to(tl.float32)
+                block = gather_rows((dy, source, start, size), column, H, TILE_M, 64).to(tl.float32)
                 products += block * load_vector(bias, column, H, 64)[None, :]
             total += tl.sum(products, axis=1)
         tl.store(dp + start + within, total, within < size)

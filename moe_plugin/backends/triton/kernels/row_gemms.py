@@ -54,9 +54,8 @@ def _main_loop(
             if is_sorted:
                 rows, weights, slot = term[0], term[1], factor_slot
                 k, depth = k - STEPS * TILE.k, RANK
-        left = load_rows(
-            rows, source, start, size, 0, k, depth, TILE.m, TILE.k, TILE, is_sorted=is_sorted
-        )
+        run = (rows, source, start, size)
+        left = load_rows(run, 0, k, depth, TILE.m, TILE.k, TILE, is_sorted=is_sorted)
         if FORWARD:
             right = load_weight(weights, slot, column, k, HALVES, N, depth, TILE.n, TILE.k, TILE).T
         else:

@@ -6,7 +6,7 @@ import triton.language as tl
 from moe_plugin.backends.triton.kernels.memory import (
     column_slice,
     expert_pointer,
-    gathered_block,
+    gather_rows,
     load_rows,
     load_vector,
     store_weight_grad,
@@ -46,6 +46,8 @@ def wgrad_kernel(
             m, n = banded(tile, TILES_M, TILES_N, TILE.band)
             start = tl.load(offsets + expert)
             size = tl.load(offsets + expert + 1) - start
+            lefts = (grad_output, grad_source, start, size)
+            rights = (inputs, input_source, start, size)
 
             total = tl.full((TILE.m, TILE.n), 0, tl.float32)
             # An empty expert takes one step over zeros, so the pipeline has no special case.
@@ -53,22 +55,8 @@ def wgrad_kernel(
             tl.assume(steps > 0)
             for step in range(steps):
                 k = step * TILE.k
-                left = load_rows(
-                    grad_output,
-                    grad_source,
-                    start,
-                    size,
-                    k,
-                    m * TILE.m,
-                    OUT,
-                    TILE.k,
-                    TILE.m,
-                    TILE,
-                    TRANSPOSE=True,
-                )
-                right = load_rows(
-                    inputs, input_source, start, size, k, n * TILE.n, IN, TILE.k, TILE.n, TILE
-                )
+                left = load_rows(lefts, k, m * TILE.m, OUT, TILE.k, TILE.m, TILE, TRANSPOSE=True)
+                right = load_rows(rights, k, n * TILE.n, IN, TILE.k, TILE.n, TILE)
                 total = tl.dot(left, right, total, input_precision="ieee")
 
             slot = tl.load(weight_slots + expert)
@@ -79,34 +67,23 @@ def wgrad_kernel(
                     weight_grads, slot, m * TILE.m, column, block, OUT, IN, ADD_TO_WEIGHT, TILE
                 )
     if bias_grads is not None:
-        sum_bias_grads(
-            offsets,
-            grad_output_pointer,
-            bias_scale,
-            bias_grads,
-            bias_slots,
-            E,
-            OUT,
-            ADD_TO_BIAS,
-            TILE.warps,
-            grad_source,
-        )
+        terms = (grad_output_pointer, grad_source, bias_scale)
+        sum_bias_grads(offsets, terms, bias_grads, bias_slots, E, OUT, ADD_TO_BIAS, TILE.warps)
 
 
 @triton.jit
 def sum_bias_grads(
     offsets: tl.tensor,
-    grad_output: tl.tensor,
-    scale: tl.tensor,
+    terms: tl.tuple,
     grads: tl.tensor,
     slots: tl.tensor,
     E: tl.constexpr,
     OUT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     WARPS: tl.constexpr,
-    source: tl.tensor = None,
 ) -> None:
     """A pass of its own: summing inside the GEMM would pull an operand through the registers."""
+    grad_output, source, scale = terms
     ROWS: tl.constexpr = 32 * WARPS
     COLUMNS: tl.constexpr = 64
     STRIPS: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
@@ -117,10 +94,8 @@ def sum_bias_grads(
         end = tl.load(offsets + expert + 1)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for row in range(tl.load(offsets + expert), end, ROWS):
-            pointers, mask = gathered_block(
-                grad_output, source, row, end - row, column, OUT, ROWS, COLUMNS
-            )
-            block = tl.load(pointers, mask, other=0.0).to(tl.float32)
+            block = gather_rows((grad_output, source, row, end - row), column, OUT, ROWS, COLUMNS)
+            block = block.to(tl.float32)
             if scale is not None:
                 block *= load_vector(scale, row, end, ROWS)[:, None]
             sums += block
