@@ -41,7 +41,7 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
                 gemm if source is None else gemm.gathering("x"),
                 *(slab.row_tiles, x, source, aligned(probs)),
                 *(*_right_operands(gemm, weights, fc1.term), *pointers(bias_slots(fc1.bias))),
-                *(h, h.narrow(1, width, width) if halves == 2 else None, a),
+                *(h, h[:, width:] if halves == 2 else None, a),
             )
         return h, a
 
@@ -87,7 +87,7 @@ class TritonKernels(Launcher[PlainBindings], Unquantised):
         with Writable(into) as (dw, db):
             self._launch_gemm(
                 gemm,
-                *(groups.largest_first, groups.offsets, *left, *located(inputs)),
+                *(groups.offsets, *left, *located(inputs)),
                 *(*gemm.matrices(dw), left[0], scale, *pointers(db)),
             )
 

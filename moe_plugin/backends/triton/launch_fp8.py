@@ -68,7 +68,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
                 *(groups.row_tiles, *_operands(x.rowwise)),
                 *_operands(fc1.weight),
                 *(aligned(probs), *pointers(bias_slots(fc1.bias))),
-                *(h, h.narrow(1, width, width) if halves == 2 else None, *_operands(a)),
+                *(h, h[:, width:] if halves == 2 else None, *_operands(a)),
             )
         return h, _grouped(groups, a, None, None)
 
@@ -119,7 +119,7 @@ class TritonFp8Kernels(Launcher[Fp8Bindings]):
         with Writable(into) as (dw, db):
             self._launch_gemm(
                 gemm,
-                *(groups.largest_first, inputs.offsets, *_operands(left), *_operands(right)),
+                *(inputs.offsets, *_operands(left), *_operands(right)),
                 *(*gemm.matrices(dw), groups.offsets, *original, scale, *pointers(db)),
             )
 

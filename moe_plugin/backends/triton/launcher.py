@@ -25,8 +25,7 @@ class DeviceGroups:
     """The output of `plan_kernel`."""
 
     counts: Tensor
-    offsets: Tensor
-    largest_first: Tensor  # the experts
+    offsets: Tensor  # the E + 1 bounds of the experts' rows, and then the experts, largest first
     row_tiles: Tensor
     tile_offsets: Tensor | None  # for FP8, which lays its blocks out by row tile
     max_row_tiles: int
@@ -62,11 +61,10 @@ class Launcher(Sorter, Generic[B]):
         # Every expert, and the padding, can end in one partial tile.
         max_row_tiles = num_rows // self.tiles.linear.m + experts + 1
         counts = raw_counts.new_empty(experts)
-        offsets = raw_counts.new_empty(experts + 1, dtype=torch.int32)
-        largest_first = offsets.new_empty(experts)
+        offsets = raw_counts.new_empty(2 * experts + 1, dtype=torch.int32)
         row_tiles = offsets.new_empty(1 + 3 * max_row_tiles)
-        tile_offsets = torch.empty_like(offsets) if self.problem.fp8 else None
-        outputs = (counts, offsets, largest_first, row_tiles, tile_offsets)
+        tile_offsets = offsets.new_empty(experts + 1) if self.problem.fp8 else None
+        outputs = (counts, offsets, row_tiles, tile_offsets)
         self.dispatch.launch(self.bound.plan, experts, (raw_counts, *outputs, num_rows, *tiled))
         return DeviceGroups(*outputs, max_row_tiles, num_rows)
 

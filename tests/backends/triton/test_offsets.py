@@ -36,7 +36,7 @@ def test_rows_beyond_32_bits(layer):
     batch = make_batch(layer, [9, 11])
     kernels = engine_of(layer).kernels
     groups = dataclasses.replace(kernels.group(batch.counts, 20), num_rows=skipped + 20)
-    groups.offsets.add_(skipped)
+    groups.offsets[:3] += skipped
     groups.row_tiles[2:7:3] += skipped
     check_far_rows(layer, batch, groups, skipped)
 

@@ -12,9 +12,9 @@ from tests.support.races import programs_reversed
 
 
 @triton.jit
-def claim(largest_first, claims, owners, E: tl.constexpr, TILES: tl.constexpr):
+def claim(offsets, claims, owners, E: tl.constexpr, TILES: tl.constexpr):
     for turn in range(turns(E * TILES)):
-        expert, tile = weight_tile(largest_first, turn, E, TILES)
+        expert, tile = weight_tile(offsets, turn, E, TILES)
         tl.atomic_add(claims + expert * TILES + tile, 1)
         tl.store(owners + expert * TILES + tile, tl.program_id(0))
 
@@ -23,10 +23,11 @@ def dealt(counts, tiles, programs):
     """How often each expert's tiles were taken, and by which program."""
     layer = make_layer("triton", experts=len(counts))
     kernels = engine_of(layer).kernels
-    order = kernels.group(counts, int(counts.sum())).largest_first
+    offsets = kernels.group(counts, int(counts.sum())).offsets
+    order = offsets[len(counts) + 1 :]
     assert order.tolist() == counts.argsort(descending=True, stable=True).tolist()
     claims, owners = torch.zeros(2, len(counts), tiles, dtype=torch.int32, device=DEVICE)
-    claim[(programs,)](order, claims, owners, len(counts), tiles)
+    claim[(programs,)](offsets, claims, owners, len(counts), tiles)
     return claims.cpu(), owners.cpu()
 
 

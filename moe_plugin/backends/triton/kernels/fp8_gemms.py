@@ -243,7 +243,6 @@ def fc2_dgrad_kernel(
 
 @triton.jit
 def wgrad_kernel(
-    largest_first: tl.tensor,
     tile_offsets: tl.tensor,
     grad_output: tl.tensor,
     grad_output_scales: tl.tensor,
@@ -275,7 +274,7 @@ def wgrad_kernel(
     TILES: tl.constexpr = TILES_M * BLOCKS_IN
     if weight_grads is not None:
         for turn in range(turns(E * TILES)):
-            expert, tile = weight_tile(largest_first, turn, E, TILES)
+            expert, tile = weight_tile(offsets, turn, E, TILES)
             m, n = banded(tile, TILES_M, BLOCKS_IN, TILE.band)
             first = tl.load(tile_offsets + expert)
             steps = tl.load(tile_offsets + expert + 1) - first

@@ -12,7 +12,6 @@ def plan_kernel(
     raw_counts: tl.tensor,
     counts: tl.tensor,
     offsets: tl.tensor,
-    largest_first: tl.tensor,
     row_tiles: tl.tensor,
     tile_offsets: tl.tensor,
     num_rows: tl.int32,
@@ -27,9 +26,10 @@ def plan_kernel(
     The host never sees the counts, so this kernel asserts that they are valid. It also clamps them,
     so that staying within the buffers does not depend on how soon a failed assertion stops the GPU.
 
+    `offsets` holds the E + 1 bounds of the rows, then the experts from the largest to the smallest.
     `row_tiles` holds the number of tiles, then (expert, first row, rows) for each. `tile_offsets`,
-    unless it is None, is to row tiles what `offsets` is to rows. Only the experts from
-    `first_expert` to before `end_expert` get any tiles.
+    unless it is None, has the bounds of the row tiles. Only the experts from `first_expert` to
+    before `end_expert` get any tiles.
     """
     expert = tl.program_id(0)
     experts = tl.arange(0, PADDED_E)
@@ -45,7 +45,7 @@ def plan_kernel(
     tiles = tl.sum(tl.where(experts == expert, tile_counts, 0))
     first_tile = tl.sum(tl.where(experts < expert, tile_counts, 0))
     ahead = (sizes > size) | ((sizes == size) & (experts < expert))
-    tl.store(largest_first + tl.sum(ahead.to(tl.int32)), expert)
+    tl.store(offsets + E + 1 + tl.sum(ahead.to(tl.int32)), expert)
     tl.store(counts + expert, size)
     tl.store(offsets + expert, start)
     if tile_offsets is not None:
@@ -87,7 +87,7 @@ def turns(TOTAL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight_tile(
-    largest_first: tl.tensor, turn: tl.tensor, E: tl.constexpr, TILES: tl.constexpr
+    offsets: tl.tensor, turn: tl.tensor, E: tl.constexpr, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The expert that this program takes in this turn, and which of its TILES.
 
@@ -98,7 +98,7 @@ def weight_tile(
     backwards = (E * TILES // programs - turn) % 2 == 1
     seat = tl.where(backwards, programs - 1 - tl.program_id(0), tl.program_id(0))
     index = turn * programs + seat
-    return tl.load(largest_first + index // TILES), index % TILES
+    return tl.load(offsets + E + 1 + index // TILES), index % TILES
 
 
 @triton.jit

@@ -16,7 +16,6 @@ from moe_plugin.backends.triton.kernels.schedule import banded, turns, weight_ti
 
 @triton.jit
 def wgrad_kernel(
-    largest_first: tl.tensor,
     offsets: tl.tensor,
     grad_output: tl.tensor,
     grad_source: tl.tensor,
@@ -42,7 +41,7 @@ def wgrad_kernel(
         TILES: tl.constexpr = TILES_M * TILES_N
         SLICES: tl.constexpr = TILE.slices
         for turn in tl.range(turns(E * TILES), flatten=TILE.flatten):
-            expert, tile = weight_tile(largest_first, turn, E, TILES)
+            expert, tile = weight_tile(offsets, turn, E, TILES)
             m, n = banded(tile, TILES_M, TILES_N, TILE.band)
             start = tl.load(offsets + expert)
             size = tl.load(offsets + expert + 1) - start
