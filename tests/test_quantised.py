@@ -268,6 +268,9 @@ def test_merging_is_refused_until_the_model_is_dequantised(checkpoint, family):
         with pytest.raises(SettingError, match=f"cannot have adapters merged into them.*{REMEDY}"):
             merge()
     assert as_bytes(ours.state_dict()) == as_bytes(before)
+    torch.save(packed := experts_of(ours).down_proj, saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    assert (copy.deepcopy(packed).was_frozen, loaded.was_frozen) == (True, True)
     ours.dequantize()
     assert not experts_of(ours).down_proj.requires_grad
     assert_equal(ours.merge_and_unload().state_dict(), theirs.merge_and_unload().state_dict())

@@ -26,14 +26,19 @@ class Packing(NamedTuple):
 class PackedParameter(nn.Parameter):
     """Codes or scales, which a cast of the model leaves alone and nobody can unfreeze."""
 
-    was_frozen = False  # on purpose, as by peft, so that it should stay so when it is expanded
+    was_frozen: bool  # on purpose, as by peft, so that it should stay so when it is expanded
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
-        return Tensor._make_subclass(cls, data.detach(), requires_grad)
+    def __new__(cls, data: Tensor, requires_grad: bool = False, was_frozen: bool = False) -> Self:
+        parameter = Tensor._make_subclass(cls, data.detach(), requires_grad)
+        parameter.was_frozen = was_frozen
+        return parameter
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return type(self)(self.data.clone(), False, self.was_frozen)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """`nn.Parameter` would unpickle as itself."""
-        return type(self), (self.data,)
+        return type(self), (self.data, False, self.was_frozen)
 
     def is_floating_point(self) -> bool:
         """`nn.Module` asks this before it converts a parameter to another dtype."""
