@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import json
+import logging
 import re
 import runpy
 import types
@@ -275,7 +276,7 @@ def test_a_model_can_be_switched_after_peft_has_wrapped_its_experts():
 
 def use_the_switch():
     moe_plugin.enable("triton")
-    with mock.patch.object(moe_plugin.transformers.coverage.logger, "warning") as log:
+    with mock.patch.object(logging.getLogger("moe_plugin.notices"), "log") as log:
         tiny_model("qwen3_moe", "eager")
         model = tiny_model("qwen3_moe", "moe_plugin", num_hidden_layers=1)
         with mock.patch.object(moe_plugin.transformers, "run_experts") as run:
@@ -286,7 +287,7 @@ def use_the_switch():
         moe_plugin.enable(**{option: value})
         with pytest.raises(SettingError, match=f"option {option}={value} works only in Megatron"):
             model(TEXT)
-    return [call.args[0] for call in log.call_args_list]
+    return [call.args[1] for call in log.call_args_list]
 
 
 def test_enable_passes_its_options_on_and_each_model_is_reported_once():

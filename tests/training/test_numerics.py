@@ -60,9 +60,9 @@ def errors_in_each_split(folder, loss):
     # The global loss counts the chunks before this one too, which the plain formula does not.
     splits = SPLITS if "global" in loss[0] else SPLITS + CHUNKS
     common = (*loss, "optimizer.clip_grad=0")
-    with mock.patch("moe_plugin.megatron.compat.aux_losses.logger") as logger:
+    with mock.patch("moe_plugin.megatron.compat.aux_losses.say_once") as say:
         errors = [inspected(folder, error_of_the_routers_gradient, *common, *s) for s in splits]
-    assert not logger.mock_calls  # a factor that the trainer has corrected is not reported
+    assert not say.called  # a factor that the trainer has corrected is not reported
     return errors
 
 

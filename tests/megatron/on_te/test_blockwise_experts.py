@@ -46,7 +46,7 @@ def test_the_other_layers_keep_their_recipe_and_megatrons_flag_turns_the_cache_o
 
 
 def start_up(plugin, chip):
-    logging.getLogger(precision.__name__).addHandler(handler := logging.Handler())
+    logging.getLogger("moe_plugin.notices").addHandler(handler := logging.Handler())
     handler.emit = (records := []).append
     with (
         mock.patch.object(precision, "capability_of", return_value=chip),
