@@ -100,9 +100,7 @@ def require_transformers_5(version: str) -> None:
 
 
 def current_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    return torch.device(torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
 
 
 def capability_of(device: torch.device) -> tuple[int, int] | None:

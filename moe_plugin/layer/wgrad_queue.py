@@ -81,7 +81,8 @@ class WgradQueue:
             with torch.inference_mode(False):
                 return self._run_oldest()
         self._waiting[0].check_operands()
-        return self._waiting.popleft().run()
+        with torch.set_grad_enabled(False):  # `no_grad` would cost the host twice as much.
+            return self._waiting.popleft().run()
 
     def _drop_oldest(self) -> None:
         oldest = self._waiting.popleft()

@@ -270,7 +270,7 @@ def test_parameters_keep_their_marks_and_values_when_they_leave_the_meta_device(
 def test_the_backend_is_chosen_and_checked_for_the_gpu_when_the_model_is_built(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("cuda", 3))
     monkeypatch.setattr(choice, "engine_for", lambda _, problem, __: chosen.append(problem))
     assert build(params_dtype=torch.bfloat16).linear_fc1.weight0.is_cpu
     assert [*{(problem.device, problem.dtype) for problem in chosen}] == [
