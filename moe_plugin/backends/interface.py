@@ -110,7 +110,8 @@ class Projection(NamedTuple):
         return self.weight, self.bias
 
     def flat(self) -> tuple[Tensor, ...]:
-        return (*whole_tensors(self.weight), *whole_tensors(self.bias))
+        weights = whole_tensors(self.weight)
+        return weights if self.bias is None else weights + whole_tensors(self.bias)
 
 
 class Prepared(NamedTuple, Generic[W]):
@@ -128,7 +129,7 @@ class Weights(NamedTuple):
     @property
     def first(self) -> Tensor:
         """Every other has the same device and, unless the weights are packed, the same dtype."""
-        return whole_tensors(self.fc1.weight)[0]
+        return weight[0] if isinstance(weight := self.fc1.weight, tuple) else weight
 
     def flat(self) -> tuple[Tensor, ...]:
         """The weights and biases."""

@@ -56,6 +56,9 @@ class Gathered(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.row_map.source), self.tokens.shape[1]
 
+    def new_empty(self, *shape: int) -> Tensor:
+        return self.tokens.new_empty(*shape)
+
     @property
     def outnumber_tokens(self) -> bool:
         """If not, as with one slot a token, a sorted copy costs no more to keep than the tokens."""
@@ -82,11 +85,6 @@ def clamped_counts(counts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     """The counts without the rows that do not fit, and their sum. The host reads nothing."""
     ends = counts.cumsum(0).clamp_(max=num_rows)
     return ends.diff(prepend=ends.new_zeros(1)), ends[-1]
-
-
-def tokens_and_source(rows: Tensor | Gathered) -> tuple[Tensor, Tensor | None]:
-    """What a GEMM reads, and through which map if any."""
-    return (rows, None) if isinstance(rows, Tensor) else (rows.tokens, rows.row_map.source)
 
 
 def for_wgrad(rows: Rows, bias: bool) -> Rows:

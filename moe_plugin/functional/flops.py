@@ -17,7 +17,7 @@ def is_dispatch_mode_active() -> bool:
 
 def report_flops(problem: Problem, rows: int, backward: Wanted | None = None) -> None:
     """Show the GEMMs of forward, or of this backward pass, as products on the meta device."""
-    if torch.compiler.is_compiling() or not is_dispatch_mode_active():
+    if not is_dispatch_mode_active() or torch.compiler.is_compiling():
         return
     gemms = (backward.dx + backward.fc1, 1 + backward.fc2) if backward else (1, 1)
     for times, rank, (out, in_) in zip(gemms, problem.ranks, problem.weight_shapes(), strict=True):

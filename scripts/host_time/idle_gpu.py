@@ -87,6 +87,7 @@ def _take_over_cuda(target: tuple[str, int]) -> None:
     mock.patch.object(driver, "driver_for", return_value=idle).start()
     mock.patch.object(compiler, "compiled", return_value=compiler.Compiled(b"\0", "")).start()
     torch._C._cuda_getCurrentRawStream = lambda device: 0  # a mock would be timed
+    driver.cu.cuCtxSetCurrent(idle.context)  # as PyTorch does when it allocates the weights
 
 
 def _take_over_triton(target: tuple[str, int], capability: tuple[int, int]) -> None:

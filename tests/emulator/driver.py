@@ -18,7 +18,7 @@ from tests.emulator.tensor_map import Tiled
 logger = logging.getLogger(__name__)
 
 STREAM = 0x57EA  # torch's current one
-_CONTEXT = "primary"
+_CONTEXT = 0xC0DE  # the primary context's handle
 _MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 # From the CUDA programming guide, and not from tiles.py, which this checks.
 _SHARED_KILOBYTES = {"sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227}
@@ -65,7 +65,7 @@ class Driver:
     def __init__(self, device: Device, sources: Path) -> None:
         self.device, self.sources = device, sources
         self.initialised = False
-        self.contexts: list[str] = []  # as on autograd's threads, none is current at first
+        self.contexts: list[int] = []  # as on autograd's threads, none is current at first
 
     def __getattr__(self, name: str):
         """Types and enumerations are the real ones."""
@@ -87,6 +87,10 @@ class Driver:
     def cuDevicePrimaryCtxRetain(self, device):
         _require(device is self.device, "INVALID_DEVICE", "the device is from cuDeviceGet")
         return _CONTEXT
+
+    @_entry_point
+    def cuCtxGetCurrent(self):
+        return self.contexts[-1] if self.contexts else 0
 
     @_entry_point
     def cuCtxPushCurrent(self, context):
@@ -146,4 +150,4 @@ class Driver:
         self.device.run(kernel, function.library, blocks, threads, shared, parameter)
 
     def _require_context(self) -> None:
-        _require(self.contexts, "INVALID_CONTEXT", "a context is current")
+        _require(self.contexts[-1:] == [_CONTEXT], "INVALID_CONTEXT", "our context is current")

@@ -71,12 +71,15 @@ class Driver:
         return function
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        # The calling thread may have another GPU's context or, as autograd's can, none.
-        _checked(cu.cuCtxPushCurrent, cu.cuCtxPushCurrent(self.context))
-        try:
+        status, current = cu.cuCtxGetCurrent()
+        if not status and int(current) == int(self.context):
             return _checked(function, function(*arguments))
+        # The calling thread has another GPU's context or, as autograd's can, none.
+        _call(cu.cuCtxPushCurrent, self.context)
+        try:
+            return _call(function, *arguments)
         finally:
-            _checked(cu.cuCtxPopCurrent, cu.cuCtxPopCurrent())
+            _call(cu.cuCtxPopCurrent)
 
 
 @functools.cache

@@ -19,11 +19,18 @@ from moe_plugin.backends.cuda.kernel import Kernel
 from moe_plugin.backends.cuda.tiles import BOX, PATCH_ROWS, TILE_M, Tile, Tiles, narrow_tile
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather, wgrad_of_no_rows
 from moe_plugin.backends.gpu.slabs import BUFFER_BYTES, Decoder, slabs
-from moe_plugin.backends.gpu.slots import ALIGNMENT, Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.gpu.slots import (
+    ALIGNMENT,
+    Writable,
+    aligned,
+    bias_slots,
+    located,
+    weight_slots,
+)
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Prepared, Problem, ProjectionDestinations, WgradOperands
 from moe_plugin.backends.preparation import Unquantised
-from moe_plugin.backends.rows import Gathered, PlainRows, tokens_and_source
+from moe_plugin.backends.rows import Gathered, PlainRows
 
 # Of the structs in kernels/plan.cuh.
 _PLAN_BYTES = 48
@@ -91,8 +98,8 @@ class CudaKernels(Unquantised, Sorter):
     def fc1_forward(
         self, groups: PlannedGroups, x: PlainRows, probs: Tensor, fc1: Prepared
     ) -> tuple[Tensor, Tensor]:
-        rows, width, (like, _) = x.shape[0], self.problem.ffn_hidden_size, tokens_and_source(x)
-        h, a = like.new_empty(rows, self.halves * width), like.new_empty(rows, width)
+        rows, width = x.shape[0], self.problem.ffn_hidden_size
+        h, a = x.new_empty(rows, self.halves * width), x.new_empty(rows, width)
         for gemm, arguments in self._token_gemm("fc1_forward", groups, x, probs, fc1):
             arguments.row_matrix(h, PATCH_ROWS, self.halves).row_matrix(a, PATCH_ROWS)
             self._launch_persistent(gemm, arguments.fields((probs,), "5f", *self.activation_fields))
@@ -147,9 +154,9 @@ class CudaKernels(Unquantised, Sorter):
     def _linear(
         self, name: str, groups: PlannedGroups, x: PlainRows, probs: Tensor | None, right: Prepared
     ) -> Tensor:
-        rows, (like, _) = x.shape[0], tokens_and_source(x)
+        rows = x.shape[0]
         width = len(right.weight[0]) if name == "narrow" else self.problem.hidden_size
-        out = like.new_empty(rows, width)
+        out = x.new_empty(rows, width)
         for gemm, arguments in self._token_gemm(name, groups, x, probs, right):
             arguments.row_matrix(out, PATCH_ROWS).fields((probs,), "i", rows)
             self._launch_persistent(gemm, arguments)
@@ -182,8 +189,8 @@ class CudaKernels(Unquantised, Sorter):
     def _arguments(self, name: str, *operands: PlainRows) -> Arguments:
         arguments = Arguments(self.driver if self._tiles[name].uses_tma else None)
         for operand in operands:
-            matrix, source = tokens_and_source(operand)
-            arguments.row_matrix(aligned(matrix), BOX, 1, source)
+            matrix, source = located(operand)
+            arguments.row_matrix(matrix, BOX, 1, source)
         return arguments
 
     def _launch_persistent(self, gemm: Kernel, arguments: Arguments) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu import capture
 from moe_plugin.backends.interface import ExpertTensors, ProjectionDestinations
+from moe_plugin.backends.rows import PlainRows
 
 ALIGNMENT = 16  # bytes, for TMA and for vector loads
 # What a tensor map can express.
@@ -20,6 +21,13 @@ _MAX_STRIDE = 2**40 - 1
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if it is a view that starts between two aligned addresses."""
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def located(rows: PlainRows) -> tuple[Tensor, Tensor | None]:
+    """The matrix that a GEMM reads, and through which map if any."""
+    if isinstance(rows, Tensor):
+        return aligned(rows), None
+    return aligned(rows.tokens), rows.row_map.source
 
 
 class Slots(NamedTuple):

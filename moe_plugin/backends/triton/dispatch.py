@@ -9,6 +9,7 @@ import torch
 import triton
 from packaging.version import Version
 from torch import Tensor
+from triton.knobs import runtime
 
 from moe_plugin.backends.gpu.slots import ALIGNMENT
 from moe_plugin.backends.triton.descriptors import Descriptor
@@ -90,13 +91,13 @@ class DirectDispatch(Dispatch):
 def dispatch_for(arch: str, device: torch.device) -> Dispatch:
     is_known = Version(triton.__version__).release[:2] <= _LAST_KNOWN_TRITON
     # On AMD, Triton also specialises on the size of each tensor's storage.
-    is_direct = is_known and arch.startswith("sm_") and not triton.knobs.runtime.interpret
+    is_direct = is_known and arch.startswith("sm_") and not runtime.interpret
     return (DirectDispatch if is_direct else Dispatch)(device)
 
 
 def _is_profiled() -> bool:
     """Triton's launch hooks need what only its own dispatch tells them."""
-    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
     # Each is a chain of hooks, unless it was replaced by one hook or by None.
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import wgrad_of_no_rows
 from moe_plugin.backends.gpu.slabs import BUFFER_BYTES, slabs
-from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, located, weight_slots
 from moe_plugin.backends.interface import (
     ExpertTensors,
     LowRankTerm,
@@ -19,7 +19,7 @@ from moe_plugin.backends.storage import StoredWeight
 from moe_plugin.backends.triton import decoding
 from moe_plugin.backends.triton.bindings import RANK_MULTIPLE, PlainBindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
-from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
+from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
 
 
 class TritonKernels(Launcher[PlainBindings], Unquantised):

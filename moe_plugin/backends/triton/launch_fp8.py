@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.fp8 import BLOCK, QuantisedTensor, blocks_in
-from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, weight_slots
+from moe_plugin.backends.gpu.slots import Writable, aligned, bias_slots, located, weight_slots
 from moe_plugin.backends.interface import (
     ExpertTensors,
     Prepared,
@@ -17,7 +17,7 @@ from moe_plugin.backends.rows import Gathered, GroupedTensor, PlainRows
 from moe_plugin.backends.triton import descriptors
 from moe_plugin.backends.triton.bindings import Fp8Bindings
 from moe_plugin.backends.triton.kernel import Gemm, pointers
-from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher, located
+from moe_plugin.backends.triton.launcher import DeviceGroups, Launcher
 
 Blocks = Prepared[QuantisedTensor]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moe_plugin.backends.gpu.limits import device_counts, forced_fused_gather
-from moe_plugin.backends.gpu.slots import Slots, aligned
+from moe_plugin.backends.gpu.slots import Slots, located
 from moe_plugin.backends.gpu.sorting import Sorter, SortOperands, SortSizes
 from moe_plugin.backends.interface import Problem
-from moe_plugin.backends.rows import PlainRows, tokens_and_source
+from moe_plugin.backends.rows import PlainRows
 from moe_plugin.backends.triton.bindings import Bindings
 from moe_plugin.backends.triton.dispatch import Dispatch
 from moe_plugin.backends.triton.kernel import Gemm, pointers
@@ -30,11 +30,6 @@ class DeviceGroups:
     tile_offsets: Tensor | None  # for FP8, which lays its blocks out by row tile
     max_row_tiles: int
     num_rows: int
-
-
-def located(rows: PlainRows) -> tuple[Tensor, Tensor | None]:
-    matrix, source = tokens_and_source(rows)
-    return aligned(matrix), source
 
 
 class Launcher(Sorter, Generic[B]):

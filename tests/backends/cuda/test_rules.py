@@ -1,5 +1,7 @@
 """The emulator's checks that no seeded fault reaches, each on the smallest thing that breaks it."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -89,6 +91,15 @@ def test_arguments_must_fill_the_kernels_struct(gpu, pointers):
 def test_a_refused_launch_raises(gpu, options, message):
     with pytest.raises(RuntimeError, match=message):
         run(gpu, **options)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_threads_context_is_kept_and_replaced_only_if_it_is_another_gpus(gpu, is_ours):
+    driver.cu.contexts.append(current := gpu.context + (not is_ours))
+    with mock.patch.object(driver.cu, "cuCtxPushCurrent", wraps=driver.cu.cuCtxPushCurrent) as push:
+        run(gpu, body="")
+    assert push.called != is_ours
+    assert driver.cu.contexts.pop() == current
 
 
 def test_the_driver_needs_a_context(gpu):
