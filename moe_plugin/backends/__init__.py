@@ -155,12 +155,16 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
     return engine, remark
 
 
-def engine_for(requested: str, problem: Problem, needs: Needs) -> Engine:
+def environment() -> object:
+    """Changes whenever one of the variables does."""
     # Every call comes here, and `os.environ.get` takes a microsecond for a name that is unset.
-    environment = (*map(vars(os.environ)["_data"].get, _ENCODED_VARIABLES),)
-    engine = shared_engine(requested, problem, needs, environment)
+    return (*map(vars(os.environ)["_data"].get, _ENCODED_VARIABLES),)
+
+
+def engine_for(requested: str, problem: Problem, needs: Needs) -> Engine:
+    engine = shared_engine(requested, problem, needs, environment())
     if not engine.deterministic and determinism_is_asked_for():  # since the choice was made
-        return shared_engine(requested, problem, needs._replace(deterministic=True), environment)
+        return shared_engine(requested, problem, needs._replace(deterministic=True), environment())
     return engine
 
 

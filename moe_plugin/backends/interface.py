@@ -71,7 +71,8 @@ class WeightUse(enum.Enum):
 
 def whole_tensors(tensors: ExpertTensors | None) -> tuple[Tensor, ...]:
     """The tensors as they are held, without slicing a stacked one."""
-    return (tensors,) if isinstance(tensors, Tensor) else tensors or ()
+    # `isinstance` is slow for `Tensor`, which has a metaclass.
+    return tensors if isinstance(tensors, tuple) else () if tensors is None else (tensors,)
 
 
 def stacked(tensors: ExpertTensors) -> Tensor:
@@ -134,7 +135,7 @@ class Weights(NamedTuple):
     def flat(self) -> tuple[Tensor, ...]:
         """The weights and biases."""
         (w1, b1, _), (w2, b2, _) = self
-        if b1 is None and isinstance(w1, Tensor) and isinstance(w2, Tensor):
+        if b1 is None and not (isinstance(w1, tuple) or isinstance(w2, tuple)):
             return w1, w2
         return (*whole_tensors(w1), *whole_tensors(b1), *whole_tensors(w2), *whole_tensors(b2))
 

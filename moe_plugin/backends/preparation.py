@@ -6,7 +6,6 @@ weight is only described here, because its GEMM decodes a few experts of it at a
 """
 
 import torch
-from torch import Tensor
 
 from moe_plugin.backends.interface import ExpertTensors, Groups, Problem, WeightUse, stacked
 from moe_plugin.backends.interleaving import gate_first
@@ -18,7 +17,7 @@ PreparedWeight = ExpertTensors | StoredWeight
 
 def in_dtype(tensors: ExpertTensors, dtype: torch.dtype) -> ExpertTensors:
     """The tensors themselves or, under autocast, a copy."""
-    first = tensors if isinstance(tensors, Tensor) else tensors[0]
+    first = tensors[0] if isinstance(tensors, tuple) else tensors
     return tensors if first.dtype == dtype else stacked(tensors).to(dtype)
 
 

@@ -88,12 +88,17 @@ def clamped_counts(counts: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
 
 
 def for_wgrad(rows: Rows, bias: bool) -> Rows:
-    """Only what a wgrad reads of the rows, so that the rest and their autograd graph can go."""
+    """Only what a wgrad reads of the rows, so that the rest can be freed."""
+    if type(rows) is not GroupedTensor:
+        return rows
+    return rows._replace(rowwise=None, original=rows.original if bias else None)
+
+
+def detached(rows: Rows) -> Rows:
+    """So that a wgrad which waits does not keep the autograd graph behind its rows."""
     if isinstance(rows, Tensor):
         return rows.detach() if rows.requires_grad else rows
-    if isinstance(rows, Gathered):
-        return Gathered(rows.tokens.detach(), rows.row_map)
-    return rows._replace(rowwise=None, original=rows.original if bias else None)
+    return Gathered(rows.tokens.detach(), rows.row_map) if type(rows) is Gathered else rows
 
 
 def buffers_of(rows: Rows | None) -> list[Tensor]:

@@ -21,7 +21,15 @@ from moe_plugin.backends.interface import (
 from moe_plugin.backends.interleaving import interleaved
 from moe_plugin.backends.low_rank import LowRank, NarrowKernels
 from moe_plugin.backends.preparation import for_kernels
-from moe_plugin.backends.rows import Gathered, GroupedTensor, PlainRows, Rows, buffers_of, for_wgrad
+from moe_plugin.backends.rows import (
+    Gathered,
+    GroupedTensor,
+    PlainRows,
+    Rows,
+    buffers_of,
+    detached,
+    for_wgrad,
+)
 
 
 class SixGemms:
@@ -123,7 +131,8 @@ def _readable(kernels: AnyKernels, rows: Rows | None) -> PlainRows:
 def _lightened(operands: WgradOperands, bias: bool) -> WgradOperands:
     gemm, grad_output, inputs, scale = operands
     scale = None if scale is None else scale.detach()
-    return WgradOperands(gemm, for_wgrad(grad_output, bias), for_wgrad(inputs, False), scale)
+    left, right = for_wgrad(grad_output, bias), for_wgrad(inputs, False)
+    return WgradOperands(gemm, detached(left), detached(right), scale)
 
 
 class _Wgrad(NamedTuple):
@@ -133,9 +142,11 @@ class _Wgrad(NamedTuple):
     fc2: WgradOperands | None
 
     def operands(self) -> list[Tensor]:
-        rows = [each for gemm in (self.fc2, self.fc1) if gemm for each in gemm[1:]]
-        plan = [field for field in vars(self.groups).values() if isinstance(field, Tensor)]
-        return [buffer for each in rows for buffer in buffers_of(each)] + plan
+        buffers = []
+        for gemm in (self.fc2, self.fc1):
+            for rows in gemm[1:] if gemm else ():
+                buffers += buffers_of(rows)
+        return buffers + [field for field in vars(self.groups).values() if type(field) is Tensor]
 
     def run(self, into: Destinations) -> None:
         kernels, groups, fc1, fc2 = self

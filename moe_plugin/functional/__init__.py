@@ -13,7 +13,7 @@ from moe_plugin.backends.interface import Weights
 from moe_plugin.backends.step import Batch
 from moe_plugin.backends.weight_cache import WeightSource
 from moe_plugin.functional.flops import report_flops
-from moe_plugin.functional.gradients import GradientPolicy
+from moe_plugin.functional.gradients import GradientPolicy, Unchanged
 from moe_plugin.functional.inputs import check_weights, checked_batch
 
 
@@ -59,6 +59,13 @@ class _Call(NamedTuple):
 
 
 class _GroupedMLP(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *inputs: object) -> Tensor:
+        """`Function.apply` only prepares each input for functorch, and there can be hundreds."""
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*inputs)  # which refuses, and says why
+        return super(torch.autograd.Function, cls).apply(*inputs)  # type: ignore[misc]
+
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call
@@ -67,19 +74,18 @@ class _GroupedMLP(torch.autograd.Function):
         ctx.save_for_backward(*(factors := request.weights.flat_factors()), *saved.tensors())
         if factors:  # They are often temporary, so only autograd holds them, and can free them.
             call = call.with_factors((0, 0), ())
-        ctx.call, ctx.outline = call, saved.outline()
-        ctx.parameters = request.weights.flat() if request.wanted.backward else ()
-        ctx.versions = _versions(ctx.parameters)
+        ctx.call, ctx.outline, ctx.num_factors = call, saved.outline(), len(factors)
+        if request.wanted.backward:
+            ctx.parameters = Unchanged([p for p in request.weights.flat() if not p.is_inference()])
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        ranks, tensors = call.engine.problem.ranks, ctx.saved_tensors
-        num_factors = 2 * (2 - ranks.count(0))
-        whole_call = call.with_factors(ranks, tensors[:num_factors]) if num_factors else call
-        engine, request, policy = whole_call
-        _check_backward(ctx.parameters, ctx.versions)
+        (engine, request, policy), tensors, num_factors = call, ctx.saved_tensors, ctx.num_factors
+        if num_factors:
+            request = call.with_factors(engine.problem.ranks, tensors[:num_factors]).request
+        _check_backward(ctx.parameters)
         saved, wanted = ctx.outline.filled(tensors[num_factors:]), request.wanted
         report_flops(engine.problem, saved.probs.shape[0], wanted)
         nodes = [node for node, _ in ctx.next_functions[2 + num_factors :]]
@@ -89,16 +95,12 @@ class _GroupedMLP(torch.autograd.Function):
         return None, None, dx if needs_dx else None, dp if needs_dp else None, *factors, *gradients
 
 
-def _versions(parameters: Sequence[Tensor]) -> list[int]:
-    return [each._version for each in parameters if not each.is_inference()]
-
-
-def _check_backward(parameters: Sequence[Tensor], versions: list[int]) -> None:
+def _check_backward(parameters: Unchanged) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "GroupedMLP has no second derivative; run backward without create_graph=True."
         )
-    if _versions(parameters) != versions:
+    if not parameters.holds():
         raise RuntimeError(
             "A parameter of GroupedMLP was modified by an inplace operation between forward and "
             "backward; step the optimizer after backward."

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_plugin.backends import Needs, engine_for
+from moe_plugin.backends import Needs, engine_for, environment
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.fp8 import Recipe
@@ -36,3 +36,22 @@ class EngineChoice(NamedTuple):
         (experts, hidden, width), recipe = self.sizes, Recipe.named(self.fp8)
         options = recipe, self.interleave, self.ranks, self.storage
         return Problem(experts, hidden, width, self.activation, dtype, device, *options)
+
+
+class EngineMemo:
+    """One layer's. To see that nothing has changed is quicker than to look the engine up again."""
+
+    def __init__(self) -> None:
+        self._found: tuple[object, Engine] | None = None  # with all that decided it
+
+    @property
+    def last(self) -> Engine | None:
+        return None if self._found is None else self._found[1]
+
+    def for_call(self, choice: EngineChoice, weight: Tensor) -> Engine:
+        reasons = choice, weight.device, compute_dtype(weight), environment()
+        found = self._found
+        # An engine that is not deterministic has to give way once determinism is asked for.
+        if found is None or found[0] != reasons or not found[1].deterministic:
+            found = self._found = reasons, choice.engine_for(weight)
+        return found[1]

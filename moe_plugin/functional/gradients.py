@@ -1,19 +1,19 @@
 """Takes the wgrads' results to autograd, or to the buffers that the weights' owner names."""
 
-import enum
+import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_plugin.backends.engine import Destinations, Dgrads
 from moe_plugin.backends.gpu.capture import is_capturing
 from moe_plugin.backends.interface import (
     Destination,
+    ExpertTensors,
     ProjectionDestinations,
     Weights,
     whole_tensors,
@@ -23,32 +23,45 @@ from moe_plugin.backends.interface import (
 Backward = Callable[[Destinations | None], Dgrads]
 Nodes = Sequence[Node | None]
 Delivered = tuple[Dgrads, list[Tensor | None]]  # with what autograd gets for each graph input
+_VERSION = operator.attrgetter("_version")
 
 
-class Demand(enum.Enum):
-    """What the backward pass that is running wants for a tensor."""
+class Demand(NamedTuple):
+    """What the backward pass that is running wants for some tensors."""
 
-    NOTHING = enum.auto()
-    ACCUMULATION = enum.auto()
-    VALUE = enum.auto()  # `torch.autograd.grad` is to return the gradient.
+    wanted: list[bool]
+    is_returned: bool  # `torch.autograd.grad` is to return the gradients, and accumulate none.
 
     @staticmethod
-    def at(node: Node | None) -> "Demand":
-        """Ask autograd's engine about the tensor's node.
+    def at(nodes: Nodes) -> "Demand":
+        """Ask autograd's engine about the tensors' nodes.
 
         `needs_input_grad` is fixed at forward, so it cannot tell that `torch.autograd.grad` or
         `backward(inputs=...)` must leave an owner's buffer alone.
         """
-        try:
-            is_run = node is not None and torch._C._will_engine_execute_node(node)
-        except RuntimeError:  # This is how it answers for a leaf whose gradient is returned.
-            return Demand.VALUE
-        return Demand.ACCUMULATION if is_run else Demand.NOTHING
+        wanted, is_returned, will_run = [], False, torch._C._will_engine_execute_node
+        for node in nodes:
+            try:
+                wanted.append(node is not None and will_run(node))
+            except RuntimeError:  # This is how it answers for a leaf whose gradient is returned.
+                wanted.append(True)
+                is_returned = True
+        return Demand(wanted, is_returned)
 
     @staticmethod
-    def of(weight: Tensor, node: Node | None) -> "Demand":
+    def of(weights: Sequence[Tensor], nodes: Nodes) -> "Demand":
         """As with any module, a weight that was frozen after forward gets nothing."""
-        return Demand.at(node) if weight.requires_grad else Demand.NOTHING
+        return Demand.at([nodes[i] if w.requires_grad else None for i, w in enumerate(weights)])
+
+
+class Unchanged:
+    """Tells later whether any of these tensors has been modified in place."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._versions = tensors, [*map(_VERSION, tensors)]
+
+    def holds(self) -> bool:
+        return [*map(_VERSION, self._tensors)] == self._versions
 
 
 class GradientPolicy(Protocol):
@@ -65,18 +78,22 @@ class Gradients:
     """One pass's parameter gradients. An engine fills `destinations`, and `finish` follows."""
 
     def __init__(
-        self, weights: Weights, wanted: Sequence[bool], buffers: Sequence[Destination | None]
+        self,
+        weights: Weights,
+        wanted: Sequence[bool],
+        buffers: Sequence[Destination | None],
+        check: Callable[[Tensor, Tensor], None],
     ) -> None:
-        """Both lists follow `weights.flat()`. A gradient with no buffer gets a new tensor."""
-        self._wanted, self._buffers = wanted, buffers
+        """Both lists follow `weights.flat()`. A gradient with no buffer gets a new tensor.
+
+        `check` refuses a buffer that does not fit a parameter. It sees one buffer of each kind.
+        """
+        self._wanted, self._buffers, self._check = wanted, buffers, check
         self._staged: dict[int, Tensor] = {}
+        self._next = 0  # the index of the first parameter that has no destination yet
         (w1, b1, _), (w2, b2, _) = weights
-        found, start = [], 0
-        for tensors in (w1, b1, w2, b2):
-            end = start + len(whole_tensors(tensors))
-            found.append(self._destination(tensors, start, end) if any(wanted[start:end]) else None)
-            start = end
-        fc1, fc2 = ProjectionDestinations(*found[:2]), ProjectionDestinations(*found[2:])
+        fc1 = ProjectionDestinations(self._destination(w1), self._destination(b1))
+        fc2 = ProjectionDestinations(self._destination(w2), self._destination(b2))
         self.destinations = Destinations(fc1, fc2)
 
     def finish(self) -> list[Tensor | None]:
@@ -89,38 +106,48 @@ class Gradients:
                 gradients[index] = staged
         return gradients
 
-    def _destination(self, tensors: Any, start: int, end: int) -> Destination | None:
+    def _destination(self, tensors: ExpertTensors | None) -> Destination | None:
         """For all experts' weights or biases: the owner's buffers if one GEMM can fill them all."""
-        buffers: Any = self._buffers[start:end]
-        is_stacked = not isinstance(tensors, tuple)
-        if all(buffers):
-            if is_stacked:
-                return buffers[0]
-            owned, modes = zip(*buffers, strict=True)
-            if len({*modes}) == len({each.dtype for each in owned}) == 1:
-                return Destination(owned, modes[0])
+        if tensors is None:
+            return None
+        first, count = (tensors[0], len(tensors)) if isinstance(tensors, tuple) else (tensors, 1)
+        start, is_stacked = self._next, first is tensors
+        end = self._next = start + count
+        if is_stacked and (buffer := self._buffers[start]):
+            self._check(whole_tensors(buffer.tensors)[0], first)
+            return buffer
+        if not any(self._wanted[start:end]):
+            return None
+        buffers: Any = [each for each in self._buffers[start:end] if each]
+        kinds = {(each.shape, each.dtype, each.device, adds): each for each, adds in buffers}
+        for each in kinds.values():
+            self._check(each, first)
+        if len(buffers) == count and len(kinds) == 1:
+            return Destination(tuple([each for each, _ in buffers]), buffers[0].accumulate)
         # What is added to an owner's buffer afterwards stays unrounded until then.
-        first = tensors if is_stacked else tensors[0]
-        dtype = torch.promote_types(first.dtype, torch.float32) if any(buffers) else first.dtype
-        shape = first.shape if is_stacked else (len(tensors), *first.shape)
-        staged = torch.empty(shape, dtype=dtype, device=first.device)
-        self._staged.update(enumerate((staged,) if is_stacked else staged.unbind(), start))
+        dtype = torch.promote_types(first.dtype, torch.float32) if buffers else first.dtype
+        shape = first.shape if is_stacked else (count, *first.shape)
+        staged = torch.empty(*shape, dtype=dtype, device=first.device)
+        # Unlike `unbind`, this makes no views, so each part can become a `.grad` as it is.
+        parts = (staged,) if is_stacked else staged.flatten(0, 1).unsafe_split(first.shape[0])
+        self._staged.update(enumerate(parts, start))
         return Destination(staged, accumulate=False)
 
 
 # Autograd locks `.grad` while it adds to it. Nothing but this lock does so for an owner's buffers.
 BUFFER_LOCK = threading.RLock()
-_last_streams = WeakIdKeyDictionary()  # by a layer's first weight
+# By the `id` of a layer's first weight: `swap_tensors` refuses a tensor that has a weak reference.
+_last_streams: dict[int, torch.cuda.Stream] = {}
 
 
 def follow_last_writer(first_weight: Tensor) -> torch.cuda.Stream | None:
     """Call this under `BUFFER_LOCK`, before writing a layer's buffers. Returns the stream."""
     if (stream := stream_of(first_weight)) is not None and not is_capturing(first_weight.device):
-        if (last := _last_streams.get(first_weight, stream)) != stream:
+        if (last := _last_streams.get(id(first_weight), stream)) != stream:
             stream.wait_stream(last)
-        _last_streams[first_weight] = stream
+        _last_streams[id(first_weight)] = stream
     return stream
 
 
 def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
-    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+    return torch.cuda.current_stream(tensor.get_device()) if tensor.is_cuda else None

@@ -1,17 +1,15 @@
 """Checks the arguments, so that no kernel sees a wrong one."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import check_counts
-from moe_plugin.backends.interface import Factors, Problem, Weights, stacked, whole_tensors
+from moe_plugin.backends.interface import Factors, Problem, Weights, stacked
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.storage import Packed
 
-_FORM = operator.attrgetter("shape", "dtype", "device")
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's kernels take them
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -137,27 +135,29 @@ def check_weights(problem: Problem, weights: Weights) -> None:
     if problem.storage is not None:
         _check_stored(problem, weights)
         return
-    _, dtype, device = _FORM(weights.first)
+    first = weights.first
+    dtype, device = first.dtype, first.device
     for (weight, bias, factors), matrix in zip(weights, problem.weight_shapes(), strict=True):
         if factors is not None:
             _check_factors(problem, factors, *matrix)
-        for kind, tensors, each in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
-            if tensors is None:
-                continue
-            is_stacked = isinstance(tensors, Tensor)
-            shape = (problem.num_experts, *each) if is_stacked else each
-            forms = [*map(_FORM, whole_tensors(tensors))]
-            if forms.count((shape, dtype, device)) == len(forms):
-                continue
-            for expert, tensor in enumerate(whole_tensors(tensors)):
-                if tensor.shape != shape:
-                    name = kind if is_stacked else f"{kind}{expert}"
-                    raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}.")
-                if tensor.dtype != dtype or tensor.device != device:
-                    raise TypeError(
-                        f"The experts' parameters mix {dtype} on {device} with {tensor.dtype} on "
-                        f"{tensor.device}; call .to() on the whole layer."
-                    )
+        for kind, tensors, shape in (("weight", weight, matrix), ("bias", bias, matrix[:1])):
+            if isinstance(tensors, tuple):
+                for expert, each in enumerate(tensors):
+                    if each.shape != shape or each.dtype != dtype or each.device != device:
+                        raise _mismatch(f"{kind}{expert}", each, shape, first)
+            elif tensors is not None:
+                stack = (problem.num_experts, *shape)
+                if tensors.shape != stack or tensors.dtype != dtype or tensors.device != device:
+                    raise _mismatch(kind, tensors, stack, first)
+
+
+def _mismatch(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor) -> Exception:
+    if tensor.shape != shape:
+        return ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}.")
+    return TypeError(
+        f"The experts' parameters mix {first.dtype} on {first.device} with {tensor.dtype} on "
+        f"{tensor.device}; call .to() on the whole layer."
+    )
 
 
 def _check_stored(problem: Problem, weights: Weights) -> None:

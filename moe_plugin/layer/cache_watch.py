@@ -24,7 +24,7 @@ class WatchingPolicy:
         dgrads, gradients = self._policy.backward(run, weights, nodes)
         if self._cache.promise is not None:
             returned = [index for index, each in enumerate(gradients) if each is not None]
-            if any(Demand.at(nodes[index]) is Demand.VALUE for index in returned):
+            if Demand.at([nodes[index] for index in returned]).is_returned:
                 self._cache.end()  # The caller has the gradients, so nothing can guard them.
             else:
                 watch(weights, self._owner, self._cache, {*returned})
@@ -36,8 +36,9 @@ def watch(
 ) -> None:
     """Guard the gradients that exist, and those at the indices that autograd is bringing."""
     for index, parameter in enumerate(owner.graph_inputs(weights)):
-        if not (parameter.is_leaf and (attribute := owner.attribute_for(parameter))):
+        if owner.lends_buffers or not parameter.is_leaf:
             continue
+        attribute = owner.attribute_for(parameter)
         if type(getattr(parameter, attribute)) in (Tensor, GradientGuard) or index in arriving:
             guard = GradientGuard.on(parameter, attribute)
             if cache not in guard.caches:

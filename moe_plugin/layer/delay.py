@@ -18,7 +18,6 @@ from moe_plugin.functional.gradients import BUFFER_LOCK, Backward, Delivered, De
 from moe_plugin.layer.main_grad import MainGradPolicy
 from moe_plugin.layer.wgrad_queue import WgradQueue
 
-_HOOKED = "a parameter has a hook"
 _probes = 0  # how many hooks `_has_hooks` has registered
 
 
@@ -43,9 +42,8 @@ class DelayingPolicy:
         if self._hidden is not None:
             wanted = _wanted_behind(nodes[0], parameters, self._hidden, self._is_linked)
         else:
-            demands = [*map(Demand.of, parameters, nodes)]
-            wanted = [demand is Demand.ACCUMULATION for demand in demands]
-            if Demand.VALUE in demands or self._must_run_now(parameters, nodes, wanted):
+            wanted, is_returned = Demand.of(parameters, nodes)
+            if is_returned or self._must_run_now(parameters, nodes, wanted):
                 self._queue.expect_idle_call()
                 return self._owner.backward(run, weights, nodes)
         dgrads = run(None if any(wanted) else Destinations())
@@ -56,15 +54,15 @@ class DelayingPolicy:
     def _must_run_now(self, parameters: Sequence[Tensor], nodes: Nodes, wanted: list[bool]) -> bool:
         """Whether something takes a gradient by a path on which its guard would not notice."""
         trained = [*compress(parameters, wanted)]
-        reason = next(filter(None, map(_unguarded_path, trained)), "")
-        # Probing the nodes is slow. It finds nothing new until some hook is registered somewhere.
+        reason = _unguarded_path(trained)
+        # Looking for hooks is slow. It finds nothing new until some hook is registered somewhere.
         with BUFFER_LOCK:
             state = RemovableHandle.next_id - _probes, [*map(id, trained)]
-        if not reason and state != self._queue.state_without_hooks:
-            if any(map(_has_hooks, compress(nodes, wanted))):
-                reason = _HOOKED
+        if not reason and state != self._queue.last_found_unhooked:
+            if any(map(_has_hooks, trained, compress(nodes, wanted))):
+                reason = "a parameter has a hook"
             else:
-                self._queue.state_without_hooks = state
+                self._queue.last_found_unhooked = state
         if reason:
             warnings.warn(
                 f"delay_wgrad: {reason}, so the experts' gradients are computed during backward. "
@@ -86,42 +84,47 @@ def _guard_megatrons_reductions() -> None:
 
 def are_hidden(parameters: Sequence[Tensor], owner: MainGradPolicy) -> bool:
     """Whether a delayed call keeps the parameters out of autograd's graph."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    return bool(trained) and all(map(owner.is_reduced_by_hook, trained))
+    is_any_trained = False
+    for parameter in parameters:
+        if parameter.requires_grad:
+            if not owner.is_reduced_by_hook(parameter):
+                return False
+            is_any_trained = True
+    return is_any_trained
 
 
 def _wanted_behind(
     anchor: Node | None, parameters: Sequence[Tensor], trained: list[bool], is_linked: bool
 ) -> list[bool]:
-    if Demand.at(anchor) is Demand.ACCUMULATION:  # The pass is for every leaf.
-        return [was and p.requires_grad for p, was in zip(parameters, trained, strict=True)]
-    demands = [
-        Demand.at(get_gradient_edge(p).node) if was and p.requires_grad else Demand.NOTHING
-        for p, was in zip(parameters, trained, strict=True)
-    ]
-    if Demand.VALUE in demands or not is_linked:  # Autograd answers only for nodes in its graph.
+    trained = [was and p.requires_grad for p, was in zip(parameters, trained, strict=True)]
+    if all(Demand.at([anchor]).wanted):  # The pass is for every leaf.
+        return trained
+    nodes = [get_gradient_edge(p).node if trained[i] else None for i, p in enumerate(parameters)]
+    demand = Demand.at(nodes)
+    if demand.is_returned or not is_linked:  # Autograd answers only for nodes in its graph.
         raise RuntimeError(
             "Under Megatron's DDP, experts with delay_wgrad cannot serve this torch.autograd.grad "
             "or backward(inputs=...); call a plain backward(), or turn delay_wgrad off."
         )
-    return [demand is Demand.ACCUMULATION for demand in demands]
+    return demand.wanted
 
 
-def _unguarded_path(parameter: Tensor) -> str:
-    if not parameter.is_leaf:
-        return "the weights are computed"
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-        return _HOOKED
-    if (grad := parameter.grad) is not None and grad._base is not None:
-        return "a parameter's .grad is part of another tensor"
+def _unguarded_path(parameters: Sequence[Tensor]) -> str:
+    for parameter in parameters:
+        if not parameter.is_leaf:
+            return "the weights are computed"
+        if (grad := parameter.grad) is not None and grad._base is not None:
+            return "a parameter's .grad is part of another tensor"
     return ""
 
 
-def _has_hooks(node: Any) -> bool:
+def _has_hooks(parameter: Tensor, node: Any) -> bool:
     """A node does not list its hooks, but the handle of a new one shows the others."""
     global _probes
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return True
     for register in (node.register_prehook, node.register_hook):
-        with BUFFER_LOCK, register(_has_hooks) as handle:
+        with BUFFER_LOCK, register(lambda *_: None) as handle:
             _probes += 1
             if len(handle.hooks_dict_ref()) > 1:
                 return True

@@ -38,7 +38,7 @@ from moe_plugin.functional import wanted_for
 from moe_plugin.functional.gradients import BUFFER_LOCK, Gradients
 from moe_plugin.functional.inputs import check_weights, checked_batch
 from moe_plugin.layer.grouped_mlp import GroupedMLP
-from moe_plugin.layer.main_grad import MAIN_GRAD
+from moe_plugin.layer.main_grad import MAIN_GRAD, check_main_grad
 
 Layer = TypeVar("Layer", bound=GroupedMLP)
 T = TypeVar("T")
@@ -179,7 +179,7 @@ class _Graphs:
         request = Request(weights, wanted, self._pinned if eager.problem.fp8 else None)
         buffers, trained = _buffers(weights), [each.requires_grad for each in weights.flat()]
         self._main_grads = {_address(buffer) for buffer in buffers if buffer}
-        into = self._into = Gradients(weights, trained, buffers).destinations
+        into = self._into = Gradients(weights, trained, buffers, check_main_grad).destinations
 
         def forward(x: Tensor, probs: Tensor, counts: Tensor) -> list[Tensor]:
             y, saved = eager.forward(request, x, probs, counts)

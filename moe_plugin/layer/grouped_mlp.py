@@ -15,7 +15,7 @@ from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.errors import SettingError, require_choice, require_positive_int
 from moe_plugin.functional import experts
-from moe_plugin.functional.choice import EngineChoice
+from moe_plugin.functional.choice import EngineChoice, EngineMemo
 from moe_plugin.functional.gradients import GradientPolicy
 from moe_plugin.functional.inputs import counts_as_tensor
 from moe_plugin.functional.tracing import are_temporary, prefers_op, through_op
@@ -111,7 +111,7 @@ class GroupedMLP(nn.Module):
         self._needs = self._needs_for(bool(bias), bool(delay_wgrad))
         self._queue = WgradQueue() if delay_wgrad else None
         self._weight_cache = WeightCache()
-        self._engine: Engine | None = None  # of the last call
+        self._engine = EngineMemo()
         self._graphs: Engine | None = None  # which `make_graphed` puts in every other's place
         self._description = (
             f"activation={activation!r}, clamp={clamp}, linear_offset={linear_offset}, "
@@ -187,11 +187,14 @@ class GroupedMLP(nn.Module):
 
         This does nothing unless the layer has `delay_wgrad`.
         """
-        if self._queue is not None and self.need_backward_dw():
-            announcements = self._queue.run_oldest()
-            # Megatron reduces a gradient as soon as it is announced, so none may still wait.
-            if announcements and not self._queue:
-                visit(announcements)
+        if (queue := self._queue) is None:
+            return
+        announcements = queue.run_oldest()
+        if announcements is None and self.need_backward_dw():
+            queue.take_idle_call()
+        # Megatron reduces a gradient as soon as it is announced, so none may still wait.
+        if announcements and not queue:
+            visit(announcements)
 
     def discard_wgrads(self) -> None:
         """Drop the weight gradients that are waiting for `backward_dw()`, to skip a batch."""
@@ -237,10 +240,10 @@ class GroupedMLP(nn.Module):
                 f"This GroupedMLP has the newer format {found}; upgrade moe_plugin."
             )
         if found == 1:
-            state |= {"_engine": None, "_graphs": state.pop("_replace_passes")}
+            state["_graphs"] = state.pop("_replace_passes")
             for linear in ("linear_fc1", "linear_fc2"):
                 vars(state["_modules"][linear]).pop("_weight_shape", None)
-        super().__setstate__(state | {"_weight_cache": WeightCache()})
+        super().__setstate__(state | {"_weight_cache": WeightCache(), "_engine": EngineMemo()})
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._end_caching()
@@ -250,14 +253,12 @@ class GroupedMLP(nn.Module):
         if self._queue:
             self._queue.run_all()
         self._end_caching()
-        if self._engine is not None:
-            self._engine.release(unwrapped(self.linear_fc1).first_weight())
+        if (engine := self._engine.last) is not None:
+            engine.release(unwrapped(self.linear_fc1).first_weight())
         return super()._apply(*args, **kwargs)
 
     def _eagerly(self, batch: Batch, weights: Weights) -> Tensor:
-        engine = self._choice(weights.ranks).engine_for(weights.first)
-        if engine is not self._engine:
-            self._engine = engine
+        engine = self._engine.for_call(self._choice(weights.ranks), weights.first)
         owner, queue, cache = self._owners_policy(weights), self._queue, None
         policy: GradientPolicy = owner if queue is None else DelayingPolicy(owner, queue)
         if self._fp8 and not are_temporary(weights):

@@ -4,6 +4,8 @@ Every update reads the gradients first, whether an optimizer makes it or a loop 
 So that is the moment to finish delayed wgrads, and to stop trusting cached weights.
 """
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from moe_plugin.backends.weight_cache import WeightCache
 from moe_plugin.functional.gradients import BUFFER_LOCK
+
+Ticket = Callable[[], None]  # stands for a wgrad that is still to come, and runs it when called
 
 _ADD = torch.ops.aten.add_.Tensor
 _ZEROING = (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default)
@@ -26,26 +30,45 @@ def _on_the_gradient(method: str) -> Callable[..., Any]:
 class GradientGuard(Tensor):
     """It has no storage. Any operation on it but an addition or a zeroing counts as a read."""
 
+    __slots__ = ("attribute", "awaited", "buffer", "caches", "form", "gradient", "parameter")
     parameter: "weakref.ref[Tensor]"
     attribute: str  # "grad" or "main_grad"
     gradient: Tensor | None  # the sum so far
-    awaited: list[Callable[[], None]]  # For each wgrad still to come, this runs it.
-    caches: tuple[WeightCache, ...] = ()
+    awaited: list[Ticket]
+    caches: tuple[WeightCache, ...]
+    form: tuple[torch.dtype, tuple[int, ...]]  # its dtype and strides, which are slow to ask for
+    buffer: "weakref.ref[Tensor]"  # the `main_grad` that it was made for
 
     @classmethod
     def on(cls, parameter: Tensor, attribute: str) -> "GradientGuard":
         """Return the attribute's guard, which is put there if need be."""
         gradient = getattr(parameter, attribute)
-        if isinstance(gradient, cls):
+        if type(gradient) is cls:
             if gradient.parameter() is parameter and gradient.attribute == attribute:
                 return gradient
             gradient = gradient.read()
-        dtype = getattr(parameter, "grad_dtype", None) if gradient is None else gradient.dtype
-        shape, stride, dtype = parameter.shape, parameter.stride(), dtype or parameter.dtype
-        guard = cls._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=parameter.device)
+        if attribute == "grad":
+            guard = cls._like(parameter, gradient)
+        elif (spare := _spares.pop(id(gradient), None)) is not None:
+            guard = spare
+        else:
+            guard = cls._like(parameter, gradient)
+            guard.buffer = weakref.ref(gradient, functools.partial(_spares.pop, id(gradient)))
         guard.parameter, guard.attribute = weakref.ref(parameter), attribute
-        guard.gradient, guard.awaited = gradient, []
+        guard.gradient, guard.caches = gradient, ()
         setattr(parameter, attribute, guard)
+        return guard
+
+    @classmethod
+    def _like(cls, parameter: Tensor, gradient: Tensor | None) -> "GradientGuard":
+        if gradient is None:
+            like, dtype = parameter, getattr(parameter, "grad_dtype", None) or parameter.dtype
+        else:
+            like, dtype = gradient, gradient.dtype
+        shape, strides = like.shape, like.stride()
+        guard = cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=like.device)
+        torch._C._set_throw_on_mutable_data_ptr(guard)  # Native code would get a null pointer.
+        guard.awaited, guard.form = [], (dtype, strides)
         return guard
 
     @property
@@ -57,15 +80,16 @@ class GradientGuard(Tensor):
         """With `adopt`, nobody else holds the term, so it may become the gradient."""
         if self.gradient is not None:
             self.gradient.add_(term)
-        elif adopt and term.dtype == self.dtype and term.stride() == self.stride():
-            self.gradient = term.detach()
+        elif adopt and (term.dtype, term.stride()) == self.form:
+            self.gradient = term
         else:
             self._allocated().add_(term)
 
     def leave_if_idle(self) -> None:
         is_watched = self.caches and any(cache.promise for cache in self.caches)
-        if not (self.awaited or is_watched) and self.is_in_place:
-            setattr(self.parameter(), self.attribute, self.gradient)
+        parameter, attribute = self.parameter(), self.attribute
+        if not (self.awaited or is_watched) and getattr(parameter, attribute, None) is self:
+            setattr(parameter, attribute, self.gradient)
 
     def read(self) -> Tensor:
         if self.awaited and self.attribute == "main_grad":
@@ -110,11 +134,42 @@ class GradientGuard(Tensor):
 
     # These reach the storage without an operation.
     data_ptr = _on_the_gradient("data_ptr")
+    storage_offset = _on_the_gradient("storage_offset")
     untyped_storage = _on_the_gradient("untyped_storage")
+    apply_ = _on_the_gradient("apply_")
     numpy = _on_the_gradient("numpy")
     tolist = _on_the_gradient("tolist")
     __deepcopy__ = _on_the_gradient("__deepcopy__")
+    __dlpack__ = _on_the_gradient("__dlpack__")
     __reduce_ex__ = _on_the_gradient("__reduce_ex__")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.read().data = value
+
+
+# Making a guard takes the host longer than all else that a step does for a parameter. So that of a
+# `main_grad` is kept here between steps, by the buffer's `id`, until the buffer is freed.
+_spares: dict[int, GradientGuard] = {}
+
+
+def release(guards: dict[int, GradientGuard], ticket: Ticket) -> None:
+    """Stop awaiting the ticket, and empty `guards`."""
+    unshared = object()
+    while guards:
+        _, guard = guards.popitem()
+        if ticket in guard.awaited:
+            guard.awaited.remove(ticket)
+        guard.leave_if_idle()
+        # Whoever else holds the guard must still find the gradient behind it.
+        is_spare = not guard.awaited and sys.getrefcount(guard) == sys.getrefcount(unshared)
+        if is_spare and guard.attribute == "main_grad":
+            _spares[id(guard.gradient)] = guard
+            del guard.parameter, guard.gradient, guard.caches
 
 
 def incomplete_gradient(event: str, passes: int) -> RuntimeError:

@@ -25,6 +25,8 @@ from moe_plugin.layer.guard import GradientGuard
 class MainGradPolicy:
     """A GEMM adds to `main_grad` itself. A parameter that has none is left to autograd."""
 
+    lends_buffers = False  # for one backward pass, so that no gradient stays to be guarded
+
     def leaders(self, weights: Weights) -> Weights:
         """The parameters that autograd sees. A subclass may let one stand for all the experts'."""
         return weights
@@ -32,8 +34,8 @@ class MainGradPolicy:
     def graph_inputs(self, weights: Weights) -> Sequence[Tensor]:
         return self.leaders(weights).flat()
 
-    def attribute_for(self, parameter: Tensor) -> str | None:
-        """Where the gradient stays until the update, or None if it is taken away before that."""
+    def attribute_for(self, parameter: Tensor) -> str:
+        """Where the gradient stays until the update."""
         # Megatron-FSDP leaves a `main_grad` behind that it has taken back.
         is_kept = not hasattr(parameter, "get_main_grad")
         has_buffer = getattr(parameter, "main_grad", None) is not None
@@ -45,16 +47,20 @@ class MainGradPolicy:
         buffer = parameter.main_grad
         if type(buffer) is GradientGuard:
             buffer = buffer.gradient
-        accumulate = not getattr(parameter, "overwrite_main_grad", False)
-        return Destination(checked_main_grad(buffer, parameter), accumulate)
+        return Destination(buffer, not getattr(parameter, "overwrite_main_grad", False))
+
+    def buffers_of(
+        self, parameters: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Destination | None]:
+        return [self.buffer_of(each) if wanted[i] else None for i, each in enumerate(parameters)]
 
     def is_reduced_by_hook(self, parameter: Tensor) -> bool:
         """Whether Megatron takes autograd's visit to the parameter to mean that it may reduce."""
         is_under_ddp = hasattr(parameter, "grad_added_to_main_grad")
         return is_under_ddp and self.attribute_for(parameter) == "main_grad"
 
-    def uses_buffer(self, parameter: Tensor, demand: Demand) -> bool:
-        return demand is Demand.ACCUMULATION
+    def uses_buffers(self, demand: Demand) -> bool:
+        return not demand.is_returned
 
     def announce(self, parameter: Tensor) -> Tensor | None:
         """Say that the buffer has the gradient, and return what autograd is to carry instead."""
@@ -67,17 +73,18 @@ class MainGradPolicy:
 
     def obstacle_to_tracing(self, weights: Weights) -> str:
         """Why the call cannot be a custom op, which only returns gradients. Empty if it can."""
-        is_ours = any(p.requires_grad and self.attribute_for(p) != "grad" for p in weights.flat())
+        is_ours = any(
+            p.requires_grad and (self.lends_buffers or self.attribute_for(p) == "main_grad")
+            for p in weights.flat()
+        )
         return "its gradients go to main_grad" if is_ours else ""
 
     def backward(self, run: Backward, weights: Weights, nodes: Nodes) -> Delivered:
         parameters = (weights := self.leaders(weights)).flat()
-        demands = [*map(Demand.of, parameters, nodes)]
-        buffers = [
-            self.buffer_of(parameter) if self.uses_buffer(parameter, demand) else None
-            for parameter, demand in zip(parameters, demands, strict=True)
-        ]
-        gradients = Gradients(weights, [each is not Demand.NOTHING for each in demands], buffers)
+        demand = Demand.of(parameters, nodes)
+        buffered = demand.wanted if self.uses_buffers(demand) else [False] * len(parameters)
+        buffers = self.buffers_of(parameters, buffered)
+        gradients = Gradients(weights, demand.wanted, buffers, check_main_grad)
         if not any(buffers):
             return run(gradients.destinations), gradients.finish()
         with BUFFER_LOCK:
@@ -90,7 +97,8 @@ class MainGradPolicy:
 MAIN_GRAD = MainGradPolicy()
 
 
-def checked_main_grad(buffer: Tensor, parameter: Tensor) -> Tensor:
+def check_main_grad(buffer: Tensor, parameter: Tensor) -> None:
+    """Kernels reach it by address, so they would write outside one of the wrong size."""
     if (
         buffer.shape != parameter.shape
         or buffer.device != parameter.device
@@ -101,7 +109,6 @@ def checked_main_grad(buffer: Tensor, parameter: Tensor) -> Tensor:
             f"torch.float32 or {parameter.dtype}, with its parameter's shape "
             f"{tuple(parameter.shape)}, on {parameter.device}."
         )
-    return buffer
 
 
 _hooks_before_ddp = WeakIdKeyDictionary()

@@ -8,7 +8,7 @@ import functools
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,9 +16,18 @@ from torch import Tensor
 
 from moe_plugin.backends.engine import PendingWgrad
 from moe_plugin.backends.interface import Destination, Weights
-from moe_plugin.functional.gradients import BUFFER_LOCK, Gradients, follow_last_writer, stream_of
-from moe_plugin.layer.guard import GradientGuard
-from moe_plugin.layer.main_grad import MainGradPolicy
+from moe_plugin.functional.gradients import (
+    BUFFER_LOCK,
+    Gradients,
+    Unchanged,
+    follow_last_writer,
+    stream_of,
+)
+from moe_plugin.layer.guard import GradientGuard, Ticket, release
+from moe_plugin.layer.main_grad import MainGradPolicy, check_main_grad
+
+# What autograd must carry to each parameter that Megatron waits for, once its wgrad has run.
+Announcements = dict[Tensor, Tensor | None]
 
 
 class WgradQueue:
@@ -27,7 +36,7 @@ class WgradQueue:
         self._idle_calls = 0  # one for each pass whose wgrads have run early or were dropped
         # Whether a node before the layer's next call has the parameters as its inputs.
         self.next_call_is_linked = False
-        self.state_without_hooks: object = None  # in which `delay.py` last probed, and found none
+        self.last_found_unhooked: object = None  # when, and which parameters; see `delay.py`
 
     def __len__(self) -> int:
         with BUFFER_LOCK:
@@ -51,19 +60,23 @@ class WgradQueue:
     def expect_idle_call(self) -> None:
         self._idle_calls += 1
 
-    def run_oldest(self) -> dict[Tensor, Tensor | None]:
-        """Return what autograd must now carry to each parameter that Megatron waits for."""
+    def take_idle_call(self) -> None:
+        """For a call of `backward_dw()` that found nothing waiting."""
         with BUFFER_LOCK:
-            if self:
-                self._waiting[0].forget_replaced_gradients()
-                return self._run_oldest()
             if not self._idle_calls:
                 raise RuntimeError(
                     "backward_dw() has no weight gradients to compute; "
                     "with delay_wgrad, call it once after each backward pass through the layer."
                 )
             self._idle_calls -= 1
-            return {}
+
+    def run_oldest(self) -> Announcements | None:
+        """Return None if nothing waits."""
+        with BUFFER_LOCK:
+            if not self:
+                return None
+            self._waiting[0].forget_replaced_gradients()
+            return self._run_oldest()
 
     def run_all(self) -> None:
         with BUFFER_LOCK:
@@ -76,13 +89,13 @@ class WgradQueue:
             while self._waiting:
                 self._drop_oldest()
 
-    def _run_oldest(self) -> dict[Tensor, Tensor | None]:
+    def _run_oldest(self) -> Announcements:
         if torch.is_inference_mode_enabled():  # A gradient must not become an inference tensor.
             with torch.inference_mode(False):
                 return self._run_oldest()
-        self._waiting[0].check_operands()
         with torch.set_grad_enabled(False):  # `no_grad` would cost the host twice as much.
-            return self._waiting.popleft().run()
+            gradients = self._waiting[0].prepare()  # If this raises, the pass still waits.
+            return self._waiting.popleft().run(gradients)
 
     def _drop_oldest(self) -> None:
         oldest = self._waiting.popleft()
@@ -100,20 +113,21 @@ class _Waiting:
         weights: Weights,
         wanted: list[bool],
         owner: MainGradPolicy,
-        ticket: Callable[[], None],
+        ticket: Ticket,
     ) -> None:
         self._wgrad, self._weights, self._wanted = wgrad, weights, wanted
         self._owner, self._ticket, self._parameters = owner, ticket, weights.flat()
-        self._buffers: list[Destination | None] = [None] * len(wanted)
+        self._buffers: list[Destination | None] = []
         self._guards: dict[int, GradientGuard] = {}
-        for index, parameter in enumerate(self._parameters):
-            if wanted[index] and (attribute := owner.attribute_for(parameter)):
-                self._buffers[index] = owner.buffer_of(parameter)
-                self._guards[index] = GradientGuard.on(parameter, attribute)
-        for guard in self._guards.values():
-            guard.awaited.append(ticket)
+        if not owner.lends_buffers:
+            self._buffers = owner.buffers_of(self._parameters, wanted)
+            for index, parameter in enumerate(self._parameters):
+                if wanted[index]:
+                    attribute = "main_grad" if self._buffers[index] else "grad"
+                    guard = self._guards[index] = GradientGuard.on(parameter, attribute)
+                    guard.awaited.append(ticket)
         self._operands = [(each, each._version) for each in wgrad.operands()]
-        self._weight_versions = [(p, p._version) for p in self._parameters if p.requires_grad]
+        self._trained = Unchanged([*compress(self._parameters, wanted)])
         stream = stream_of(self._parameters[0])
         self._dgrads_done = None if stream is None else stream.record_event()
 
@@ -129,21 +143,18 @@ class _Waiting:
                 guard.awaited[:] = [_refuse_lost_gradient]
 
     def release_guards(self) -> None:
-        for guard in self._guards.values():
-            if self._ticket in guard.awaited:
-                guard.awaited.remove(self._ticket)
-            guard.leave_if_idle()
+        release(self._guards, self._ticket)
 
     def check_weights(self) -> None:
         """An update can get past the guards by reading a buffer that the gradients are part of."""
-        if any(weight._version != version for weight, version in self._weight_versions):
+        if not self._trained.holds():
             raise RuntimeError(
                 "The experts' weights were updated while their gradients waited. Call "
                 "backward_dw() first, call discard_wgrads() after a batch that you skip, or turn "
                 "delay_wgrad off."
             )
 
-    def check_operands(self) -> None:
+    def _check_operands(self) -> None:
         self.check_weights()
         for operand, version in self._operands:
             freed = not operand.untyped_storage().nbytes() and operand.numel()
@@ -155,29 +166,32 @@ class _Waiting:
                     "backward_dw() first, give the layer a copy, or turn delay_wgrad off."
                 )
 
-    def run(self) -> dict[Tensor, Tensor | None]:
+    def prepare(self) -> Gradients:
+        self._check_operands()
+        if self._owner.lends_buffers:
+            self._buffers = self._owner.buffers_of(self._parameters, self._wanted)
+        for index, guard in self._guards.items():
+            if self._ticket not in guard.awaited:
+                self._wanted[index], self._buffers[index] = False, None
+        return Gradients(self._weights, self._wanted, self._buffers, check_main_grad)
+
+    def run(self, gradients: Gradients) -> Announcements:
         """Call this under `BUFFER_LOCK`."""
-        wanted, buffers, owner = self._wanted, self._buffers, self._owner
-        for index, parameter in enumerate(self._parameters):
-            if (guard := self._guards.get(index)) is None:  # Its buffer is lent only now.
-                buffers[index] = owner.buffer_of(parameter) if wanted[index] else None
-            elif self._ticket not in guard.awaited:
-                wanted[index], buffers[index] = False, None
         stream = follow_last_writer(self._parameters[0])
         if stream is not None and self._dgrads_done is not None:  # It may not be backward's.
             stream.wait_event(self._dgrads_done)
             for operand, _ in self._operands:
                 if operand.device == stream.device:
                     operand.record_stream(stream)
-        gradients = Gradients(self._weights, wanted, buffers)
         self._wgrad.run(gradients.destinations)
         for index, gradient in enumerate(gradients.finish()):
             if gradient is not None:
                 self._guards[index].accumulate(gradient, adopt=True)
         self.release_guards()
-        each = zip(self._parameters, buffers, strict=True)
         return {
-            p: owner.announce(p) for p, buffer in each if buffer and owner.is_reduced_by_hook(p)
+            parameter: self._owner.announce(parameter)
+            for parameter in compress(self._parameters, self._buffers)
+            if self._owner.is_reduced_by_hook(parameter)
         }
 
 
@@ -200,7 +214,7 @@ def _refuse_lost_gradient() -> None:
     )
 
 
-def visit(parameters: dict[Tensor, Tensor | None]) -> None:
+def visit(parameters: Announcements) -> None:
     """Have autograd carry these values to the parameters, so that Megatron's hooks fire."""
     if trained := {p: value for p, value in parameters.items() if p.requires_grad}:
         with torch.enable_grad():

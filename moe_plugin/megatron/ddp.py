@@ -42,13 +42,13 @@ class LeadersPolicy(MainGradPolicy):
     def leaders(self, weights: Weights) -> Weights:
         return self._leaders
 
-    def uses_buffer(self, parameter: Tensor, demand: Demand) -> bool:
-        if demand is Demand.VALUE:
+    def uses_buffers(self, demand: Demand) -> bool:
+        if demand.is_returned:
             raise RuntimeError(
                 "Under Megatron's DDP, torch.autograd.grad cannot return the gradients of experts "
                 "with layout='per_expert'; call backward() and read main_grad, or use 'stacked'."
             )
-        return demand is Demand.ACCUMULATION
+        return True
 
     def buffer_of(self, parameter: Tensor) -> Destination | None:
         first = super().buffer_of(parameter)

@@ -39,15 +39,14 @@ class _WgradAfterDispatch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queue: WgradQueue = ctx.queue
-        announcements = {}
         if queue and grad.is_cuda:
             side = _side_stream(grad.device)
             with torch.cuda.stream(side):
                 announcements = queue.run_oldest()
             torch.cuda.current_stream().wait_stream(side)
-        elif queue:  # It is empty after a backward pass that asked for no weight gradients.
+        else:  # Nothing waits after a backward pass that asked for no weight gradients.
             announcements = queue.run_oldest()
-        return None, grad, *map(announcements.get, ctx.leaves)
+        return None, grad, *map((announcements or {}).get, ctx.leaves)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_plugin.backends.interface import Destination
 from moe_plugin.functional.gradients import Demand
-from moe_plugin.layer.main_grad import MAIN_GRAD, MainGradPolicy, checked_main_grad
+from moe_plugin.layer.main_grad import MAIN_GRAD, MainGradPolicy
 
 
 def is_under_megatron_fsdp(parameter: Tensor) -> bool:
@@ -32,9 +32,9 @@ class _ZerosPolicy(MainGradPolicy):
     def __init__(self, is_replayed: bool) -> None:
         self._is_replayed = is_replayed
 
-    def uses_buffer(self, parameter: Tensor, demand: Demand) -> bool:
+    def uses_buffers(self, demand: Demand) -> bool:
         """Megatron captures a layer's backward pass with `torch.autograd.grad`."""
-        return demand is Demand.ACCUMULATION or (demand is Demand.VALUE and self._is_replayed)
+        return self._is_replayed or not demand.is_returned
 
     def announce(self, parameter: Any) -> Tensor:
         if (hook := _hooks.get(parameter)) is None:
@@ -47,14 +47,13 @@ class _ZerosPolicy(MainGradPolicy):
 class _FsdpPolicy(_ZerosPolicy):
     """Megatron-FSDP lends a parameter a bucket for one backward pass."""
 
-    def attribute_for(self, parameter: Tensor) -> None:
-        return None
+    lends_buffers = True
 
     def is_reduced_by_hook(self, parameter: Tensor) -> bool:
         return True
 
     def buffer_of(self, parameter: Any) -> Destination:
-        parameter.main_grad = checked_main_grad(parameter.get_main_grad(), parameter)
+        parameter.main_grad = parameter.get_main_grad()
         # A lent bucket holds nothing until the layer's first call. `overwrite_main_grad` cannot
         # tell: before 0.20, it is set even where the bucket holds the earlier micro-batches.
         is_lent = parameter._gbuf.is_data_distributed

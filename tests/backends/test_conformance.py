@@ -237,8 +237,8 @@ def test_backward_keeps_only_input_preactivation_probs_and_counts(backend):
         y = batch.forward(layer)
     allowed = batch.x.nbytes + 256 * 48 * 2 + batch.probs.nbytes + batch.counts.nbytes
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) == allowed
-    assert vars(y.grad_fn).keys() == {"call", "outline", "parameters", "versions"}
-    assert {*map(id, y.grad_fn.parameters)} == {*map(id, layer.parameters())}
+    assert vars(y.grad_fn).keys() == {"call", "outline", "parameters", "num_factors"}
+    assert {*map(id, y.grad_fn.parameters._tensors)} == {*map(id, layer.parameters())}
     plan = [field for field in vars(y.grad_fn.outline.memo).values() if torch.is_tensor(field)]
     assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in plan) < allowed / 100
 

@@ -60,7 +60,7 @@ def test_sorted_rows_with_trained_weights(backend, options, counts):
     adapt(layer, factors)
     give_main_grads(layer)
     check(layer, factors, batch, lambda: batch.forward(layer), main_grads)
-    assert (layer._engine.name, layer._engine.problem.ranks) == (backend, (3, 20))
+    assert (layer._engine.last.name, layer._engine.last.problem.ranks) == (backend, (3, 20))
 
 
 def test_no_rows(backend):

@@ -12,7 +12,7 @@ from moe_plugin.backends import select_backend, shared_engine
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda import compiler, driver
 from moe_plugin.backends.interface import Problem
-from tests.support.cases import DEVICE, engine_of
+from tests.support.cases import DEVICE, engine_of, make_batch, make_layer
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +122,21 @@ def test_equal_layers_share_an_engine_until_the_environment_configures_another(m
     assert (copying := engine()) is engine()
     monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "1")
     assert (copying.mover.fuses_gather, engine().mover.fuses_gather) == (False, True)
+
+
+def test_a_layer_that_has_run_follows_its_dtype_and_the_environment(monkeypatch):
+    layer = make_layer("triton")
+
+    def engine_after_a_call():
+        make_batch(layer, [1, 0, 0, 1]).forward(layer)
+        return layer._engine.last
+
+    monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "0")
+    assert not engine_after_a_call().mover.fuses_gather
+    monkeypatch.setenv("MOE_PLUGIN_FUSED_GATHER", "1")
+    assert engine_after_a_call().mover.fuses_gather
+    with torch.autocast(DEVICE.type, torch.float16):
+        assert engine_after_a_call().problem.dtype == torch.float16
 
 
 def test_sm_margin(auto_on, monkeypatch):

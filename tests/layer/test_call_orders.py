@@ -61,6 +61,37 @@ def reading_without_an_operation(layer):
     update(layer)
 
 
+def writing_without_an_operation(layer):
+    def through_data(gradient):
+        gradient.data = gradient.data.clamp(-0.01, 0.01)
+
+    def through_dlpack(gradient):
+        torch.from_dlpack(gradient).mul_(3)
+
+    for write in (through_data, through_dlpack):
+        loss(layer).backward()
+        for gradient in [parameter.grad for parameter in layer.parameters()]:
+            write(gradient)
+    update(layer)
+
+
+def keeping_main_grads_that_were_taken_early(layer):
+    """Python holds every other one, and only PyTorch the rest, while later steps come and go."""
+    kept = []
+    for step in range(3):
+        loss(layer, step).backward()
+        for index, parameter in enumerate(layer.parameters() if step == 1 else ()):
+            holder = torch.empty_like(parameter)
+            setattr(holder, ("grad", "held")[index % 2], parameter.main_grad)
+            kept.append(holder)
+        layer.backward_dw()
+        if step == 1:
+            give_main_grads(layer)
+    for parameter, holder in zip(layer.parameters(), kept, strict=True):
+        parameter.data.sub_(0.01 * getattr(holder, "held", holder.grad))
+    update(layer)
+
+
 def skipping(zero_grad):
     def loop(layer):
         masters = [parameter.detach().clone() for parameter in layer.parameters()]
@@ -141,15 +172,19 @@ def clamping_at_the_node(parameter):
     return node
 
 
-def hooking_a_node_later(layer):
+def hooking_later(register):
     """After a pass that found no hook, and between the next forward and its backward."""
-    loss(layer).backward()
-    layer.backward_dw()
-    total = loss(layer, 1)
-    clamping_at_the_node([*layer.parameters()][-1])
-    total.backward()
-    layer.backward_dw()
-    update(layer)
+
+    def loop(layer):
+        loss(layer).backward()
+        layer.backward_dw()
+        total = loss(layer, 1)
+        register([*layer.parameters()][-1])
+        total.backward()
+        layer.backward_dw()
+        update(layer)
+
+    return loop
 
 
 def consuming(parameter):
@@ -209,6 +244,8 @@ ORDERS = {
     "unscale_ first": (unscaling_first, EARLY),
     "a fused step, and no backward_dw": (never_calling_backward_dw, EARLY),
     "deepcopy and tolist": (reading_without_an_operation, EARLY),
+    "assigning .data, and DLPack": (writing_without_an_operation, EARLY),
+    "keeping main_grad": (with_main_grads(keeping_main_grads_that_were_taken_early), DELAYED),
     "the model's zero_grad": (skipping(lambda m: nn.Sequential(m).zero_grad()), DELAYED),
     "zeroing in place": (skipping(lambda m: nn.Sequential(m).zero_grad(False)), DELAYED),
     "the layer's zero_grad": (skipping(lambda m: m.zero_grad()), DELAYED),
@@ -223,7 +260,8 @@ ORDERS = {
     "a hook and a regulariser": (hooked(clamping), EARLY),
     "a hook and backward(inputs=...)": (hooked(clamping, with_inputs=True), EARLY),
     "a hook on the node": (hooked(clamping_at_the_node), EARLY),
-    "a later hook on the node": (hooking_a_node_later, EARLY),
+    "a later hook": (hooking_later(clamping), EARLY),
+    "a later hook on the node": (hooking_later(clamping_at_the_node), EARLY),
     "an optimizer in a hook": (hooked(consuming), EARLY),
     "overwrite_main_grad at first": (overwriting_only_at_first, DELAYED),
     "a flat .grad": (updating_from_a_flat_buffer("grad"), EARLY),
@@ -271,6 +309,28 @@ def test_no_hook_is_put_on_optimizers_and_a_layer_that_waits_can_be_freed():
     assert other() is None
     with pytest.raises(RuntimeError, match=r"outlived its layer.*delay_wgrad"):
         kept.grad.sum()
+
+
+def test_the_guard_of_a_main_grad_is_made_once_and_keeps_nothing_alive():
+    layer = make_layer("torch", delay_wgrad=True)
+    give_main_grads(layer)
+    weight, guards = layer.linear_fc1.weight, []
+    for _ in range(2):
+        loss(layer).backward()
+        guards.append(weakref.ref(weight.main_grad))
+        layer.backward_dw()
+    assert guards[0]() is guards[1]() is not None
+    assert not weakref.getweakrefs(weight)  # which `swap_tensors` would refuse
+    buffer = weakref.ref(weight.main_grad)
+    del weight.main_grad
+    assert buffer() is guards[0]() is None
+
+
+def test_native_code_is_not_given_a_guards_null_pointer():
+    layer = make_layer("torch", delay_wgrad=True)
+    loss(layer).backward()
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.to_dlpack(layer.linear_fc1.weight.grad)
 
 
 @pytest.mark.parametrize("delay", [False, True])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moe_plugin import GroupedMLP
+from tests.support.cases import give_main_grads
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_forward(arguments, message):
 
 def step(layer):
     layer(torch.ones(2, 8), [1, 1], torch.ones(2)).sum().backward()
+    layer.backward_dw()
 
 
 def test_parameters_of_mixed_dtype():
@@ -78,12 +80,18 @@ def test_parameter_replaced_by_one_of_another_shape():
         step(layer)
 
 
-@pytest.mark.parametrize("main_grad", [torch.zeros(2, 8, 7), torch.zeros(2, 8, 8).half()])
-def test_wrong_main_grad(main_grad):
-    layer = GroupedMLP(2, 8, 8)
-    layer.linear_fc2.weight.main_grad = main_grad
-    with pytest.raises(ValueError, match=re.escape(f"{main_grad.dtype} {tuple(main_grad.shape)}")):
+@pytest.mark.parametrize("delay", [False, True])
+@pytest.mark.parametrize("layout", ["stacked", "per_expert"])
+@pytest.mark.parametrize("spoil", [lambda grad: grad[..., 1:], torch.Tensor.half])
+def test_wrong_main_grad(spoil, layout, delay):
+    layer = GroupedMLP(2, 8, 8, layout=layout, delay_wgrad=delay)
+    give_main_grads(layer)
+    *_, last = layer.parameters()
+    wrong = last.main_grad = spoil(last.main_grad)
+    with pytest.raises(ValueError, match=re.escape(f"{wrong.dtype} {tuple(wrong.shape)}")):
         step(layer)
+    layer.discard_wgrads()
+    assert not layer.linear_fc1.first_weight().main_grad.any()
 
 
 @pytest.mark.parametrize("options", [{"activation": "gelu"}, {"ffn_hidden_size": 12}], ids=str)

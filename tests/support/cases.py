@@ -99,7 +99,7 @@ def step_on(kernels, layer, x, counts, probs):
     """Forward and backward of the layer's weights, on these kernels and with no checks."""
     engine, request = SixGemms("", kernels), Request(weights := weights_of(layer))
     trained = [each.requires_grad for each in weights.flat()]
-    into = Gradients(weights, trained, [None] * len(trained)).destinations
+    into = Gradients(weights, trained, [None] * len(trained), check=None).destinations
     with torch.no_grad():
         engine.backward(request, *engine.forward(request, x, probs, counts), into)
 

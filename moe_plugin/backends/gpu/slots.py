@@ -50,15 +50,15 @@ _Placement = tuple[int, int | tuple[int, ...], torch.device]
 
 def locate(tensors: ExpertTensors, matrices: bool) -> Slots | None:
     """Find every expert's tensor, or return None if the kernels cannot use them where they lie."""
-    if isinstance(tensors, Tensor):
-        base, spacing = tensors, tensors.stride()[0] * tensors.itemsize
-        tables = _tables((base.shape[0], spacing, base.device))
-        contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
-    else:
+    if isinstance(tensors, tuple):
         lowest, uneven = _from_lowest(*map(Tensor.data_ptr, tensors))
         base = tensors[lowest]
         tables = _tables((len(tensors), uneven, base.device))
         contiguous = all(map(Tensor.is_contiguous, tensors))
+    else:
+        base, spacing = tensors, tensors.stride()[0] * tensors.itemsize
+        tables = _tables((base.shape[0], spacing, base.device))
+        contiguous = tensors.is_contiguous() or tensors[0].is_contiguous()
     distances, coordinates, step, extent, mappable = tables
     reachable = not matrices or (mappable and base.data_ptr() % ALIGNMENT == 0)
     return Slots(base, distances, coordinates, step, extent) if contiguous and reachable else None

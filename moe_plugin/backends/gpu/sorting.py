@@ -62,8 +62,8 @@ class Sorter:
         if not rows:
             return TorchMover().sort(routing, probs, num_experts)
         sizes = SortSizes.of(num_experts, *shape, routing.most_rows)
-        made = given.new_empty(shape, dtype=torch.int64) if routing.top_k else None
-        slots = given.new_empty(shape, dtype=torch.int32)
+        made = given.new_empty(*shape, dtype=torch.int64) if routing.top_k else None
+        slots = given.new_empty(*shape, dtype=torch.int32)
         source, counts = slots.new_empty(rows), slots.new_empty(num_experts, dtype=torch.int64)
         by_row = None if probs is None else probs.new_empty(rows)
         operands = SortOperands(

@@ -73,13 +73,13 @@ class DirectDispatch(Dispatch):
         if not hasattr(_thread, "has_context"):
             self._bind_context()
         operands = kernel.operands(args)
-        types = tuple(map(type, operands))
-        facts = [kernel, types]
-        for index in _pointers_among(types):
-            # Given a tensor, the launcher would ask the driver about its address.
-            tensor = args[index]
-            operands[index] = address = tensor.data_ptr()
-            facts.append((tensor.dtype, "unaligned") if address % ALIGNMENT else tensor.dtype)
+        facts: list[object] = [kernel]
+        for index, operand in enumerate(operands):
+            if operand is None or not hasattr(operand, "data_ptr"):
+                facts.append(type(operand))
+            else:  # Given a tensor, the launcher would ask the driver about its address.
+                operands[index] = address = operand.data_ptr()
+                facts.append((operand.dtype, "unaligned") if address % ALIGNMENT else operand.dtype)
         key = tuple(facts)
         if (form := self._forms.get(key)) is None:
             form = self._forms[key] = _form_of(kernel, kernel.operands(args))
@@ -100,11 +100,6 @@ def _is_profiled() -> bool:
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
     # Each is a chain of hooks, unless it was replaced by one hook or by None.
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
-@functools.cache
-def _pointers_among(types: tuple[type, ...]) -> list[int]:
-    return [index for index, kind in enumerate(types) if issubclass(kind, Tensor)]
 
 
 def _form_of(kernel: Kernel, operands: list[Any]) -> _Form:

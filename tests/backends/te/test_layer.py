@@ -165,6 +165,7 @@ def test_make_graphed_is_refused_by_name():
 
 def test_determinism_turned_on_after_the_choice_is_not_ignored():
     layer = make_layer("te", bias=True)
+    make_batch(layer, COUNTS).forward(layer)
     torch.use_deterministic_algorithms(True)  # the fixture turns it off
     with pytest.raises(ValueError, match="deterministic mode is on"):
         make_batch(layer, COUNTS).forward(layer)

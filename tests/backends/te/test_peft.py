@@ -18,6 +18,6 @@ def test_adapters_reach_te_as_merged_weights():
     )
     model = peft.get_peft_model(layer := make_layer("te"), config)
     y = (batch := make_batch(layer, [5, 0, 9, 3])).step(model)
-    assert layer._engine.name == "te"
+    assert layer._engine.last.name == "te"
     assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
     torch.testing.assert_close(y, batch.forward(model.merge_and_unload()))
