@@ -12,6 +12,7 @@ from moe_plugin.backends import select_backend, shared_engine
 from moe_plugin.backends.activation import Activation
 from moe_plugin.backends.cuda import compiler, driver
 from moe_plugin.backends.interface import Problem
+from moe_plugin.functional.choice import EngineMemo
 from tests.support.cases import DEVICE, engine_of, make_batch, make_layer
 
 
@@ -137,6 +138,13 @@ def test_a_layer_that_has_run_follows_its_dtype_and_the_environment(monkeypatch)
     assert engine_after_a_call().mover.fuses_gather
     with torch.autocast(DEVICE.type, torch.float16):
         assert engine_after_a_call().problem.dtype == torch.float16
+
+
+def test_a_remembered_engine_follows_the_options_and_the_device():
+    memo, layer = EngineMemo(), make_layer("torch")
+    for ranks, device in [((0, 0), "cpu"), ((4, 0), "cpu"), ((4, 0), "meta")]:
+        problem = memo.for_call(layer._choice(ranks), torch.empty(0, device=device)).problem
+        assert (problem.ranks, problem.device.type) == (ranks, device)
 
 
 def test_sm_margin(auto_on, monkeypatch):

@@ -68,11 +68,21 @@ def writing_without_an_operation(layer):
     def through_dlpack(gradient):
         torch.from_dlpack(gradient).mul_(3)
 
-    for write in (through_data, through_dlpack):
+    def through_storage(gradient):
+        offset, strides = gradient.storage_offset(), gradient.stride()
+        gradient.new_empty(0).set_(
+            gradient.untyped_storage(), offset, gradient.shape, strides
+        ).neg_()
+
+    def one_by_one(gradient):
+        gradient.apply_(abs) if gradient.is_cpu else gradient.abs_()
+
+    for write in (through_storage, through_data, through_dlpack, one_by_one):
         loss(layer).backward()
         for gradient in [parameter.grad for parameter in layer.parameters()]:
             write(gradient)
-    update(layer)
+        update(layer)
+        layer.zero_grad()
 
 
 def keeping_main_grads_that_were_taken_early(layer):
@@ -115,13 +125,29 @@ def zero_main_grads(layer):
     torch._foreach_zero_([parameter.main_grad for parameter in layer.parameters()])
 
 
-def zeroing_one_projection(layer):
+def zeroing_one_projection(layer, zero_grad=nn.Module.zero_grad):
     loss(layer).backward()
-    layer.linear_fc1.zero_grad()
+    zero_grad(layer.linear_fc1)
     loss(layer, 1).backward()
     layer.backward_dw()
     layer.backward_dw()
     update(layer)
+
+
+def putting_the_buffers_back(loop):
+    """As a wrapper does that keeps the buffers, and hands them out anew for each step."""
+
+    def with_buffers(layer):
+        give_main_grads(layer)
+        buffers = {parameter: parameter.main_grad for parameter in layer.parameters()}
+
+        def put_back(module):
+            for parameter in module.parameters():
+                parameter.main_grad = buffers[parameter].zero_()
+
+        loop(layer, put_back)
+
+    return with_buffers
 
 
 def freezing_first(layer):
@@ -244,7 +270,7 @@ ORDERS = {
     "unscale_ first": (unscaling_first, EARLY),
     "a fused step, and no backward_dw": (never_calling_backward_dw, EARLY),
     "deepcopy and tolist": (reading_without_an_operation, EARLY),
-    "assigning .data, and DLPack": (writing_without_an_operation, EARLY),
+    "writing without an operation": (writing_without_an_operation, EARLY),
     "keeping main_grad": (with_main_grads(keeping_main_grads_that_were_taken_early), DELAYED),
     "the model's zero_grad": (skipping(lambda m: nn.Sequential(m).zero_grad()), DELAYED),
     "zeroing in place": (skipping(lambda m: nn.Sequential(m).zero_grad(False)), DELAYED),
@@ -252,6 +278,12 @@ ORDERS = {
     "zeroing main_grad": (with_main_grads(skipping(zero_main_grads)), DELAYED),
     "discard_wgrads": (skipping(lambda m: (m.discard_wgrads(), m.zero_grad(False))), DELAYED),
     "zeroing one projection": (zeroing_one_projection, DELAYED),
+    "zeroing one's main_grad": (
+        with_main_grads(lambda m: zeroing_one_projection(m, zero_main_grads)),
+        DELAYED,
+    ),
+    "putting main_grad back": (putting_the_buffers_back(lambda m, put: skipping(put)(m)), DELAYED),
+    "putting one's main_grad back": (putting_the_buffers_back(zeroing_one_projection), DELAYED),
     "freezing first": (freezing_first, DELAYED),
     "freezing first, with main_grad": (with_main_grads(freezing_first), DELAYED),
     "freezing before backward": (freezing_before_backward, DELAYED),

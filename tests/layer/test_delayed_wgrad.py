@@ -1,4 +1,5 @@
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -55,6 +56,33 @@ def test_micro_batches_add_up_oldest_first(backend, layout, read):
         assert_matches(so_far, expected_parameter_grads(layer, *batches[:done]))
     assert_matches(read(layer), so_far)
     assert all(type(getattr(p, "main_grad", p.grad)) is torch.Tensor for p in layer.parameters())
+
+
+@pytest.mark.parametrize("odd", ["overwritten", "bf16", "absent"])
+def test_one_expert_whose_main_grad_is_unlike_the_others(odd):
+    options = {"layout": "per_expert", "dtype": torch.bfloat16, "delay_wgrad": True}
+    alike, layer = (make_layer("triton", **options) for _ in range(2))
+    give_main_grads(alike)
+    give_main_grads(layer, fill=1.0)
+    weight = layer.linear_fc2.weight2
+    weight.overwrite_main_grad = odd == "overwritten"
+    if odd != "overwritten":
+        weight.main_grad = torch.zeros_like(weight) if odd == "bf16" else None
+    for each in (alike, layer):
+        make_batch(each, [5, 0, 9, 3]).step(each)
+        each.backward_dw()
+    found, wanted = weight.grad if odd == "absent" else weight.main_grad, main_grads(alike)["w2"]
+    assert torch.equal(found, wanted[2].to(found.dtype))
+    assert torch.equal(layer.linear_fc2.weight0.main_grad, 1 + wanted[0])
+
+
+def test_a_wgrad_that_waits_does_not_keep_the_graph_before_the_layer(layer, batch):
+    x, dy = (Identity.apply(each.detach().requires_grad_()) for each in (batch.x, batch.dy))
+    nodes = [weakref.ref(each.grad_fn) for each in (x, dy)]
+    layer(x, batch.counts, batch.probs).backward(dy)
+    del x, dy
+    assert [node() for node in nodes] == [None, None]
+    assert len(layer._queue) == 1
 
 
 def test_need_backward_dw(layer):

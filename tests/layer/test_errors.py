@@ -66,6 +66,12 @@ def step(layer):
     layer.backward_dw()
 
 
+def test_a_functorch_transform_is_refused_in_torchs_own_words():
+    layer = GroupedMLP(2, 8, 8)
+    with pytest.raises(RuntimeError, match="must override the setup_context"):
+        torch.func.grad(lambda x: layer(x, [1, 1], torch.ones(2)).sum())(torch.ones(2, 8))
+
+
 def test_parameters_of_mixed_dtype():
     layer = GroupedMLP(2, 8, 8)
     layer.linear_fc2.half()
