@@ -95,8 +95,8 @@ class SixGemms:
         if wanted.fc2:
             wgrad2 = WgradOperands("fc2_wgrad", rows, a, probs)
         if into is None:
-            waiting = [each and _lightened(each, bias) for each in (wgrad1, wgrad2)]
-            return Dgrads(dx, dp, _Wgrad(kernels, groups, *waiting), factors1 + factors2)
+            wgrad = _Wgrad(kernels, groups, _lightened(wgrad1, bias), _lightened(wgrad2, bias))
+            return Dgrads(dx, dp, wgrad, factors1 + factors2)
         _Wgrad(kernels, groups, wgrad1, wgrad2).run(into)
         return Dgrads(dx, dp, None, factors1 + factors2)
 
@@ -128,7 +128,9 @@ def _readable(kernels: AnyKernels, rows: Rows | None) -> PlainRows:
     return kernels.gather(*rows) if type(rows) is Gathered and not kernels.fuses_gather else rows
 
 
-def _lightened(operands: WgradOperands, bias: bool) -> WgradOperands:
+def _lightened(operands: WgradOperands | None, bias: bool) -> WgradOperands | None:
+    if operands is None:
+        return None
     gemm, grad_output, inputs, scale = operands
     scale = None if scale is None else scale.detach()
     left, right = for_wgrad(grad_output, bias), for_wgrad(inputs, False)

@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing import api as ranks_api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from moe_plugin.cli.exits import say_error
-from moe_plugin.errors import RunError, SettingError
+from moe_plugin.errors import RunError, SettingError, first_line
 
 
 def launch(arguments: Sequence[str]) -> int:
@@ -31,9 +31,9 @@ def launch(arguments: Sequence[str]) -> int:
     except ranks_api.SignalException as error:
         return 128 + error.sigval
     except DistError as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise RunError(
-            f"The nodes did not meet; check NNODES, MASTER_ADDR and MASTER_PORT on each. {cause}"
+            f"The nodes did not meet; check NNODES, MASTER_ADDR and MASTER_PORT on each. {cause}."
         ) from error
     return 0
 

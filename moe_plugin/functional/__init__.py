@@ -35,8 +35,14 @@ def experts(
 
 def wanted_for(weights: Weights, dx: bool) -> Wanted:
     fc1, fc2 = weights
-    groups = fc1.flat(), fc2.flat(), fc1.factors or (), fc2.factors or ()
-    return Wanted(torch.is_grad_enabled(), dx, *map(_are_trained, groups))
+    return Wanted(
+        torch.is_grad_enabled(),
+        dx,
+        _are_trained(fc1.flat()),
+        _are_trained(fc2.flat()),
+        _are_trained(fc1.factors or ()),
+        _are_trained(fc2.factors or ()),
+    )
 
 
 def _are_trained(tensors: Sequence[Tensor]) -> bool:
@@ -69,8 +75,8 @@ class _GroupedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, batch: Batch, *graph_inputs: Tensor) -> Tensor:
         engine, request, _ = call
-        report_flops(engine.problem, batch.num_rows)
         y, saved = step.forward(engine, request, batch)
+        report_flops(engine.problem, saved.probs.shape[0])
         ctx.save_for_backward(*(factors := request.weights.flat_factors()), *saved.tensors())
         if factors:  # They are often temporary, so only autograd holds them, and can free them.
             call = call.with_factors((0, 0), ())

@@ -1,6 +1,5 @@
 """Takes the wgrads' results to autograd, or to the buffers that the weights' owner names."""
 
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -23,7 +22,6 @@ from moe_plugin.backends.interface import (
 Backward = Callable[[Destinations | None], Dgrads]
 Nodes = Sequence[Node | None]
 Delivered = tuple[Dgrads, list[Tensor | None]]  # with what autograd gets for each graph input
-_VERSION = operator.attrgetter("_version")
 
 
 class Demand(NamedTuple):
@@ -58,10 +56,10 @@ class Unchanged:
     """Tells later whether any of these tensors has been modified in place."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._versions = tensors, [*map(_VERSION, tensors)]
+        self._tensors, self._versions = tensors, [each._version for each in tensors]
 
     def holds(self) -> bool:
-        return [*map(_VERSION, self._tensors)] == self._versions
+        return [each._version for each in self._tensors] == self._versions
 
 
 class GradientPolicy(Protocol):

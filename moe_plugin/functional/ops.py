@@ -71,9 +71,9 @@ class Plan(NamedTuple):
     def weights(self, tensors: list[Tensor]) -> Weights:
         """From `Weights.flat()` and then `flat_factors()`."""
         ranks = self.choice.ranks
-        half = len(tensors) // 2 - sum(map(bool, ranks))
-        fc1, fc2 = self._projection(tensors[:half]), self._projection(tensors[half : 2 * half])
-        return Weights(fc1, fc2).with_factors(ranks, tensors[2 * half :])
+        end = len(tensors) - sum(2 for rank in ranks if rank)  # of the weights and biases
+        fc1, fc2 = self._projection(tensors[: end // 2]), self._projection(tensors[end // 2 : end])
+        return Weights(fc1, fc2).with_factors(ranks, tensors[end:])
 
     def _projection(self, tensors: list[Tensor]) -> Projection:
         experts, storage = self.choice.sizes[0], self.choice.storage

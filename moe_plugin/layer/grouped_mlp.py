@@ -267,9 +267,15 @@ class GroupedMLP(nn.Module):
         return experts(self._graphs or engine, batch, weights, policy, cache)
 
     def _choice(self, ranks: tuple[int, int] = (0, 0)) -> EngineChoice:
-        sizes = (self.num_experts, self.hidden_size, self.ffn_hidden_size)
-        options = self._activation, self._needs, self._fp8, self._interleave, ranks
-        return EngineChoice(self._requested_backend, sizes, *options)
+        return EngineChoice(
+            self._requested_backend,
+            (self.num_experts, self.hidden_size, self.ffn_hidden_size),
+            self._activation,
+            self._needs,
+            self._fp8,
+            self._interleave,
+            ranks,
+        )
 
     def _projection(self, linear: nn.Module) -> Projection:
         """Unless it is asked for LoRA's factors, peft's wrapper merges them into the weight."""

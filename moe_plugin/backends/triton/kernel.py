@@ -78,8 +78,9 @@ class Gemm(Kernel):
         if slots is None or not self.tile.descriptors:
             return pointers(slots)
         base, _, coordinates, step, extent, _ = slots
-        place = (base.dtype, base.shape, step, extent)
-        return descriptors.of_experts(*place, self._halves, self._expert_block)(base), coordinates
+        halves, block = self._halves, self._expert_block
+        layout = descriptors.of_experts(base.dtype, base.shape, step, extent, halves, block)
+        return layout(base), coordinates
 
 
 def pointers(slots: Slots | None) -> tuple[Tensor | None, Tensor | None]:

@@ -13,6 +13,7 @@ _GPU_PACKAGES = {
     "sonicmoe": "sonicmoe",
     "deepgemm": "deep_gemm",
 }
+_TRANSFORMERS_5 = ("transformers", "transformers.integrations.moe")
 
 
 def missing(peer: str) -> str | None:
@@ -20,7 +21,8 @@ def missing(peer: str) -> str | None:
     package = _GPU_PACKAGES.get(peer)
     if package and not (find_spec(package) and torch.cuda.is_available()):
         return f"needs the package {package} and a GPU"
-    if peer.startswith("transformers") and not find_spec("transformers.integrations.moe"):
+    # `find_spec` raises if a module's parent is missing.
+    if peer.startswith("transformers") and not all(map(find_spec, _TRANSFORMERS_5)):
         return "needs transformers 5"
     return None
 

@@ -122,7 +122,7 @@ def _kept_by(folder: Path) -> Path | None:
 def _saved_defaults(files: Path | None, config: Config) -> Model:
     defaults = kept.read(files, kept.DEFAULTS)
     stated = config.model
-    turned_on = stated.get(ACROSS_LAYERS) or "aux_loss" in str(stated.get(BALANCING))
+    turned_on = published.asks_for_balancing(stated)
     if turned_on and defaults.get(COEFFICIENT) == 0 and files and (files / "config.json").exists():
         # The run began without a balancing loss, so it has no coefficient of its own.
         fresh = published.training_defaults(published.read_config(files)[0], stated)

@@ -68,9 +68,13 @@ def training_defaults(config: Json, stated: Model) -> Model:
     return defaults | _balancing(family, config, stated) | family.training_defaults(config)
 
 
+def asks_for_balancing(stated: Model) -> bool:
+    return bool(stated.get(ACROSS_LAYERS)) or "aux_loss" in str(stated.get(BALANCING))
+
+
 def _balancing(family: Family, config: Json, stated: Model) -> Model:
     """transformers has a balancing loss only if `output_router_logits` is set."""
-    asked = stated.get(ACROSS_LAYERS) or "aux_loss" in str(stated.get(BALANCING))
+    asked = asks_for_balancing(stated)
     layers = sum(canonical(family.to_model(config))["moe_layer_freq"])
     coefficient = config.get("router_aux_loss_coef")
     if asked and not coefficient and COEFFICIENT not in stated:
