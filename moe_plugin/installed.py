@@ -105,7 +105,4 @@ def current_device() -> torch.device:
 
 def capability_of(device: torch.device) -> tuple[int, int] | None:
     """A GPU's compute capability, or None for any other device."""
-    if device.type != "cuda":
-        return None
-    gpu = torch.cuda.get_device_properties(device)
-    return gpu.major, gpu.minor
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None

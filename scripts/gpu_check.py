@@ -3,19 +3,24 @@
 import argparse
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from moe_plugin.check import parts
-from moe_plugin.check.needs import cuda_kernels, package, program
+from moe_plugin.check.parts import cuda_kernels, package
 from moe_plugin.check.runner import Need, Part
 from moe_plugin.cli import check
 from moe_plugin.cli.exits import exit_status
 
 ROOT = Path(__file__).resolve().parents[1]
 WORKERS = min(len(os.sched_getaffinity(0)), 12)  # Compiling takes most of the tests' time.
+
+
+def _sanitizer() -> str | None:
+    return None if shutil.which("compute-sanitizer") else "no compute-sanitizer is on PATH"
 
 
 def pytest_part(
@@ -43,7 +48,7 @@ def sanitized(part: Part, *gpu_needs: Need) -> Part:
     return dataclasses.replace(
         part,
         command=[*sanitizer, *part.command],
-        gpu_needs=[*gpu_needs, program("compute-sanitizer")],
+        gpu_needs=[*gpu_needs, _sanitizer],
         environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so each tensor has its own bounds
     )
 

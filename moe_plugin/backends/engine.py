@@ -1,7 +1,7 @@
 """`Engine`: all that the code above the backends knows of them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from moe_plugin.backends.fp8 import QuantisedTensor
 from moe_plugin.backends.interface import (
     AnyKernels,
+    Destination,
     Mover,
     Problem,
+    Projection,
     ProjectionDestinations,
     Weights,
 )
@@ -46,6 +48,11 @@ class Request(NamedTuple):
 class Destinations(NamedTuple):
     fc1: ProjectionDestinations = ProjectionDestinations()
     fc2: ProjectionDestinations = ProjectionDestinations()
+
+    @staticmethod
+    def adding_to(sums: Iterable[Projection]) -> "Destinations":
+        each = ([t if t is None else Destination(t, True) for t in p.parameters()] for p in sums)
+        return Destinations(*(ProjectionDestinations(*pair) for pair in each))
 
 
 class Saved(NamedTuple):
@@ -137,7 +144,8 @@ class Engine(Protocol):
         """The wgrads run now or, if they have no destinations yet, are returned."""
 
     def release(self, first_weight: Tensor) -> None:
-        """Let go of the memory of the weights that begin with this one: they are about to move."""
+        """Let go of any memory of the weights that begin with this one: they are about to move."""
+        return  # Most engines hold none.
 
 
 def sorted_copy(mover: Mover, rows: Tensor | Gathered) -> Tensor:

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from moe_plugin.backends.engine import Destinations, Dgrads, Request, Saved
+from moe_plugin.backends.engine import Destinations, Dgrads, Engine, Request, Saved
 from moe_plugin.backends.interface import (
     AnyKernels,
     Destination,
     Groups,
     LowRankTerm,
-    Mover,
     Prepared,
     ProjectionDestinations,
     Weights,
@@ -32,15 +31,13 @@ from moe_plugin.backends.rows import (
 )
 
 
-class SixGemms:
+class SixGemms(Engine):
     deterministic = traceable = True
 
     def __init__(self, name: str, kernels: AnyKernels) -> None:
         self.name, self.problem = name, kernels.problem
-        self.kernels: AnyKernels | None = kernels
-        self.mover: Mover = kernels
+        self.kernels = self.mover = self._kernels = kernels
         self.counts_on_device = self.capturable = kernels.counts_on_device
-        self._kernels = kernels
 
     def forward(
         self, request: Request, x: PlainRows, probs: Tensor, counts: Tensor
@@ -99,9 +96,6 @@ class SixGemms:
             return Dgrads(dx, dp, wgrad, factors1 + factors2)
         _Wgrad(kernels, groups, wgrad1, wgrad2).run(into)
         return Dgrads(dx, dp, None, factors1 + factors2)
-
-    def release(self, first_weight: Tensor) -> None:
-        """The kernels hold no weight."""
 
     def _low_ranks(self, groups: Groups, weights: Weights) -> tuple[LowRank | None, LowRank | None]:
         kernels = cast(NarrowKernels, self._kernels)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.autograd import DeviceType, profiler
 
+from moe_plugin.backends import step
 from moe_plugin.bench.timing import Step, unmarked
-from moe_plugin.functional import choice
 from moe_plugin.installed import current_device
 
 
@@ -37,15 +37,15 @@ def allocated(function: Callable[[], Any], device: torch.device) -> Allocated:
     return Allocated(levels[-1], max(levels))
 
 
-def peak_bytes(step: Step) -> int:
-    return allocated(lambda: step(unmarked), current_device()).peak
+def peak_bytes(run: Step) -> int:
+    return allocated(lambda: run(unmarked), current_device()).peak
 
 
 def backend(function: Callable[[], Any]) -> str:
     """The one that the call runs on. `auto` may choose differently for each owner of weights."""
-    with mock.patch.object(choice, "engine_for", wraps=choice.engine_for) as chosen:
+    with mock.patch.object(step, "forward", wraps=step.forward) as forward:
         function()
-    return choice.engine_for(*chosen.call_args.args).name
+    return forward.call_args.args[0].name
 
 
 def sent_bytes(function: Callable[[], Any], device: torch.device) -> int:

@@ -3,7 +3,6 @@
 import platform
 import statistics
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -104,12 +103,9 @@ def compare(results: list[Result]) -> list[Result]:
 
 
 def environment() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return {
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
-        "cpu": next(models, platform.machine()),
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "simd": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         **versions(),

@@ -47,7 +47,7 @@ class Timed:
         if device.type == "cuda" and self.totals:
             steps = min(math.ceil(_GPU_SAMPLE_MS / min(self.totals)), _MOST_STEPS)
         steps = int(largest_of_ranks(steps, device))  # Ranks start together, and keep in step.
-        watch = _GpuWatch(device) if device.type == "cuda" else _HostWatch()
+        watch = _Watch(device)
         started = time.perf_counter()
         for _ in range(steps):
             self.step(watch.mark)
@@ -76,35 +76,27 @@ def time_in_turns(everyone: Sequence[Timed], repeats: int, device: torch.device)
             del samples[:1]
 
 
-class _HostWatch:
-    def __init__(self) -> None:
-        self._marks = [("", time.perf_counter())]
+class _Watch:
+    """On a GPU's own clock, or else on the host's."""
 
-    def mark(self, lap: str) -> None:
-        self._marks.append((lap, time.perf_counter()))
-
-    def laps(self) -> list[tuple[str, float]]:
-        pairs = itertools.pairwise(self._marks)
-        return [(lap, 1e3 * (end - start)) for (_, start), (lap, end) in pairs]
-
-
-class _GpuWatch:
     def __init__(self, device: torch.device) -> None:
-        # The host gets ahead during this product, so that no lap includes the first launch's
-        # latency. Unlike a sleep, it keeps the chip under load.
-        ballast = _ballast(device)
-        torch.mm(ballast, ballast)
-        self._marks: list[tuple[str, torch.cuda.Event]] = []
+        self._is_gpu, self._marks = device.type == "cuda", list[tuple[str, Any]]()
+        if self._is_gpu:
+            # The host gets ahead during this product, so that no lap includes the first launch's
+            # latency. Unlike a sleep, it keeps the chip under load.
+            torch.mm(_ballast(device), _ballast(device))
         self.mark("")
 
     def mark(self, lap: str) -> None:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        self._marks.append((lap, event))
+        if self._is_gpu:
+            (event := torch.cuda.Event(enable_timing=True)).record()
+        self._marks.append((lap, event if self._is_gpu else time.perf_counter()))
 
     def laps(self) -> list[tuple[str, float]]:
-        self._marks[-1][1].synchronize()
         pairs = itertools.pairwise(self._marks)
+        if not self._is_gpu:
+            return [(lap, 1e3 * (end - start)) for (_, start), (lap, end) in pairs]
+        self._marks[-1][1].synchronize()
         return [(lap, start.elapsed_time(end)) for (_, start), (lap, end) in pairs]
 
 

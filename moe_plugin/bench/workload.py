@@ -1,14 +1,14 @@
 """One shape's random weights and rows, which every contestant gets, and the check of results."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from moe_plugin.backends.engine import Destinations
-from moe_plugin.backends.interface import Destination, Projection, ProjectionDestinations, Weights
+from moe_plugin.backends.interface import Projection, Weights
 from moe_plugin.bench.results import FP8_SUFFIX
 from moe_plugin.bench.shapes import Shape
 from moe_plugin.bench.worker import largest_of_ranks
@@ -55,12 +55,11 @@ class Workload:
             parameter.main_grad = self.main_grads[name]  # type: ignore[attr-defined]
         # The same as an engine takes them, outside autograd.
         linears = [(f"{name}.weight", f"{name}.bias") for name in ("linear_fc1", "linear_fc2")]
-        values: Any = self.layer.state_dict()
-        sums = {name: Destination(grad, True) for name, grad in self.main_grads.items()}
-        self.weights = Weights(*(Projection(*map(values.get, names)) for names in linears))
-        self.destinations = Destinations(
-            *(ProjectionDestinations(*map(sums.get, names)) for names in linears)
+        values, sums = (
+            [Projection(*map(cast(Any, tensors).get, names)) for names in linears]
+            for tensors in (self.layer.state_dict(), self.main_grads)
         )
+        self.weights, self.destinations = Weights(*values), Destinations.adding_to(sums)
         self.x = torch.randn(shape.rows, shape.hidden_size, dtype=dtype, device=device)
         self.dy = torch.randn_like(self.x)
         self.probs = torch.rand(shape.rows, device=device)
@@ -93,16 +92,10 @@ class Workload:
         With `uses_grad`, the gradient is dropped after each step instead, as by `zero_grad()`.
         """
         leaf.data, main_grad = self.parameters[name].data[index], self.main_grads[name][index]
-        if not uses_grad:
-            return keep_main_grad(leaf, main_grad)
-
-        def drop(leaf: Tensor) -> None:
-            if self._is_collecting and leaf.grad is not None:
-                main_grad.add_(leaf.grad)
-            leaf.grad = None
-
-        leaf.requires_grad_().register_post_accumulate_grad_hook(drop)
-        return leaf
+        if uses_grad:
+            return move_grad(leaf, main_grad, when=lambda: self._is_collecting)
+        leaf.main_grad = main_grad  # type: ignore[attr-defined]
+        return move_grad(leaf, main_grad)
 
 
 def forbid_tf32(dtype: torch.dtype) -> None:
@@ -111,13 +104,12 @@ def forbid_tf32(dtype: torch.dtype) -> None:
         torch.set_float32_matmul_precision("highest")
 
 
-def keep_main_grad(leaf: Tensor, main_grad: Tensor) -> Tensor:
+def move_grad(leaf: Tensor, total: Tensor, when: Callable[[], bool] = lambda: True) -> Tensor:
     def move(leaf: Tensor) -> None:
-        if leaf.grad is not None:  # None if a fused GEMM has added it already
-            main_grad.add_(leaf.grad)
-            leaf.grad = None
+        if leaf.grad is not None and when():  # It is None if a fused GEMM has added it already.
+            total.add_(leaf.grad)
+        leaf.grad = None
 
-    leaf.main_grad = main_grad  # type: ignore[attr-defined]
     leaf.requires_grad_().register_post_accumulate_grad_hook(move)
     return leaf
 

@@ -3,14 +3,29 @@
 The time limits of a group add up to at most `GROUP_SECONDS`, so that it fits in a ten-minute job.
 """
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
 
-from moe_plugin.check.needs import cuda_kernels, fp8_kernels, package
+import torch
+
 from moe_plugin.check.runner import Need, Part
 
 GROUP_SECONDS = 540
+
+
+def package(name: str) -> Need:
+    return lambda: None if importlib.util.find_spec(name) else f"{name} is not installed"
+
+
+def _nvidia_gpu(*majors: int, otherwise: str) -> Need:
+    gpu = functools.partial(torch.cuda.get_device_properties, 0)
+    return lambda: None if not torch.version.hip and gpu().major in majors else otherwise
+
+
+cuda_kernels = _nvidia_gpu(8, 9, otherwise="the cuda backend has no kernels for this GPU")
+fp8_kernels = _nvidia_gpu(9, 10, otherwise="triton has no FP8 kernels for this GPU")
 
 
 def _command(arguments: str) -> list[str]:

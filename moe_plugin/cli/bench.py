@@ -98,27 +98,20 @@ def run(options: argparse.Namespace) -> int:
     _check(options)
     if options.mode != "host":
         require_usable_gpu()
-    if launched_ranks() > 1:
-        return _run_as_a_rank(options)
-    worker = Worker(usual_patience())
-    driver = _idle_driver() if options.mode == "host" else contextlib.nullcontext()
-    with driver, contextlib.closing(worker):
+    worker = Rank() if launched_ranks() > 1 else Worker(usual_patience())
+    with contextlib.ExitStack() as stack:
+        if options.mode == "host":
+            stack.enter_context(_idle_driver())
+        if isinstance(worker, Rank) and not is_first_process():  # The first rank reports.
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            options.output = options.chart = None
+        stack.callback(worker.close)
         tasks = _tasks(options, worker)
         if options.tune is not None:
             from moe_plugin.bench.tune import run_tuning
 
             return int(not run_tuning(worker, tasks, options.tune, options.output))
         return int(not run_benchmark(worker, options.mode, tasks, options.output, options.chart))
-
-
-def _run_as_a_rank(options: argparse.Namespace) -> int:
-    """All ranks measure, and the first reports."""
-    rank = Rank()
-    tasks = _tasks(options, rank)
-    if is_first_process():
-        return int(not run_benchmark(rank, options.mode, tasks, options.output, options.chart))
-    with contextlib.redirect_stdout(io.StringIO()):
-        return int(not run_benchmark(rank, options.mode, tasks, None, None))
 
 
 def _idle_driver() -> contextlib.AbstractContextManager[None]:
@@ -230,7 +223,7 @@ def _check_options_of_one_mode(options: argparse.Namespace) -> None:
         ("--rank", options.rank, "lora"),
         ("--top-k", options.top_k, "lora"),
         ("--layers", options.layers, "packed"),
-        ("--narrow-router", int(options.narrow_router) or None, "layer"),
+        ("--narrow-router", 1 if options.narrow_router else None, "layer"),
     ):
         if value is not None:
             require_positive_int(flag, value)

@@ -40,11 +40,7 @@ def counts_as_tensor(counts: Tensor | Sequence[int] | None) -> Tensor:
 
 def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     _check_places(problem, x=x, probs=probs)
-    if x.dim() != 2 or x.shape[1] != problem.hidden_size:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)}; pass [rows, {problem.hidden_size}], sorted by expert."
-        )
-    x = _in_dtype(problem, "x", x)
+    x = _checked_matrix(problem, "x", x, "rows")
     if probs.shape != x.shape[:1]:
         raise ValueError(
             f"probs has shape {tuple(probs.shape)}; pass one probability for each row of x, "
@@ -52,16 +48,13 @@ def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, T
         )
     if not probs.is_floating_point():
         raise TypeError(f"probs is {probs.dtype}; pass floating-point probabilities.")
-    return x.contiguous(), probs.contiguous()
+    return x, probs.contiguous()
 
 
 def _checked_routes(problem: Problem, tokens: Tensor, routing: Routing, weights: Tensor) -> Batch:
     indices, top_k = routing.indices, routing.top_k
     _check_places(problem, tokens=tokens, indices=indices, weights=weights)
-    if tokens.dim() != 2 or tokens.shape[1] != problem.hidden_size:
-        raise ValueError(
-            f"tokens has shape {tuple(tokens.shape)}; pass [tokens, {problem.hidden_size}]."
-        )
+    tokens = _checked_matrix(problem, "tokens", tokens, "tokens")
     if indices.dim() != 2 or len(indices) != len(tokens) or weights.shape != indices.shape:
         raise ValueError(
             f"indices has shape {tuple(indices.shape)} and weights {tuple(weights.shape)}; pass "
@@ -76,7 +69,7 @@ def _checked_routes(problem: Problem, tokens: Tensor, routing: Routing, weights:
             f"The routing map is {indices.dtype} of shape {tuple(indices.shape)}, with top_k="
             f"{top_k}; pass booleans for {problem.num_experts} experts, and a positive top_k."
         )
-    return Batch(_in_dtype(problem, "tokens", tokens).contiguous(), weights.contiguous(), routing)
+    return Batch(tokens, weights.contiguous(), routing)
 
 
 def _checked_indices(problem: Problem, indices: Tensor) -> Tensor:
@@ -104,15 +97,18 @@ def _check_places(problem: Problem, **tensors: Tensor) -> None:
             )
 
 
-def _in_dtype(problem: Problem, name: str, rows: Tensor) -> Tensor:
+def _checked_matrix(problem: Problem, name: str, rows: Tensor, length: str) -> Tensor:
+    if rows.dim() != 2 or rows.shape[1] != problem.hidden_size:
+        shape = tuple(rows.shape)
+        raise ValueError(f"{name} has shape {shape}; pass [{length}, {problem.hidden_size}].")
     if rows.dtype == problem.dtype:
-        return rows
+        return rows.contiguous()
     if not (rows.is_floating_point() and _autocast_dtype(rows) == problem.dtype):
         raise TypeError(
             f"{name} is {rows.dtype} but the layer computes in {problem.dtype}; "
             "convert one of them with .to(), or use torch.autocast."
         )
-    return rows.to(problem.dtype)
+    return rows.to(problem.dtype).contiguous()
 
 
 def _checked_counts(counts: Tensor, num_experts: int, num_rows: int) -> Tensor:

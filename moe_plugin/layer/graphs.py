@@ -157,10 +157,10 @@ class _ReplayedWgrad(NamedTuple):
         self.graphs.replay_into(into, self.graphs.wgrad, self.tensors, None)
 
 
-class _Graphs:
+class _Graphs(Engine):
     counts_on_device = deterministic = True
     capturable = traceable = False
-    kernels: AnyKernels | None = None
+    kernels = None
 
     @torch.no_grad()
     def __init__(
@@ -260,9 +260,6 @@ class _Graphs:
             for captured, given in copies:
                 given.receive(stacked(captured.tensors))
         return outputs
-
-    def release(self, first_weight: Tensor) -> None:
-        """The graphs hold only addresses, which each call checks."""
 
 
 def _buffers(weights: Weights) -> list[Destination | None]:

@@ -57,7 +57,7 @@ class MainGradPolicy:
     def is_reduced_by_hook(self, parameter: Tensor) -> bool:
         """Whether Megatron takes autograd's visit to the parameter to mean that it may reduce."""
         is_under_ddp = hasattr(parameter, "grad_added_to_main_grad")
-        return is_under_ddp and self.attribute_for(parameter) == "main_grad"
+        return self.lends_buffers or (is_under_ddp and self.attribute_for(parameter) == "main_grad")
 
     def uses_buffers(self, demand: Demand) -> bool:
         return not demand.is_returned

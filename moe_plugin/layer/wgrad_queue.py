@@ -98,9 +98,7 @@ class WgradQueue:
             return self._waiting.popleft().run(gradients)
 
     def _drop_oldest(self) -> None:
-        oldest = self._waiting.popleft()
-        oldest.forget_replaced_gradients()
-        oldest.release_guards()
+        self._waiting.popleft().drop()
         self._idle_calls += 1
 
 
@@ -142,7 +140,8 @@ class _Waiting:
             if self._ticket in guard.awaited and not guard.is_in_place:
                 guard.awaited[:] = [_refuse_lost_gradient]
 
-    def release_guards(self) -> None:
+    def drop(self) -> None:
+        self.forget_replaced_gradients()
         release(self._guards, self._ticket)
 
     def check_weights(self) -> None:
@@ -187,7 +186,7 @@ class _Waiting:
         for index, gradient in enumerate(gradients.finish()):
             if gradient is not None:
                 self._guards[index].accumulate(gradient, adopt=True)
-        self.release_guards()
+        release(self._guards, self._ticket)
         return {
             parameter: self._owner.announce(parameter)
             for parameter in compress(self._parameters, self._buffers)

@@ -49,9 +49,6 @@ class _FsdpPolicy(_ZerosPolicy):
 
     lends_buffers = True
 
-    def is_reduced_by_hook(self, parameter: Tensor) -> bool:
-        return True
-
     def buffer_of(self, parameter: Any) -> Destination:
         parameter.main_grad = parameter.get_main_grad()
         # A lent bucket holds nothing until the layer's first call. `overwrite_main_grad` cannot

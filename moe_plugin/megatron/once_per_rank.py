@@ -6,26 +6,23 @@ the token's routes: its K probabilities and its K experts, as one row of floats.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core.tensor_parallel import (
-    gather_from_sequence_parallel_region,
-)
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import token_dispatcher as stock
 from torch import Tensor, distributed
 
-from moe_plugin.backends.interface import Mover
 from moe_plugin.backends.rows import Routing, RowMap
 from moe_plugin.backends.torch.mover import TorchMover
 from moe_plugin.megatron import cuda_graphs, settings
-from moe_plugin.megatron.dispatchers import (
-    AfterAllToAll,
-    megatron_is_newer_than_tested,
-)
+from moe_plugin.megatron.dispatchers import AfterAllToAll, megatron_is_newer_than_tested
 from moe_plugin.megatron.experts import FusedExperts
 from moe_plugin.notices import say_once
+
+Move = Callable[[Tensor, RowMap], Tensor]
 
 
 def ranks_per_token(config: TransformerConfig) -> float:
@@ -103,7 +100,7 @@ class OncePerRankDispatcher(AfterAllToAll):
         if self.shared_experts is not None:
             self.shared_experts.pre_forward_comm(hidden_states)
         routes = _Routes.apply(probs, by_expert.indices, self._row_map)
-        return _Gather.apply(tokens, self._row_map, mover), routes
+        return _Move.apply(tokens, self._row_map, mover.gather, mover.combine, len(tokens)), routes
 
     def token_dispatch(self, rows: Tensor, routes: Tensor) -> tuple[Tensor, Tensor]:
         self._let_shared_experts_start()
@@ -138,7 +135,8 @@ class OncePerRankDispatcher(AfterAllToAll):
         # The map stays on `self`, as Megatron's does. This may not be the stream that made it.
         row_map = RowMap(self._row_map.source[: len(rows)], self._row_map.slots)
         mover, live_rows = self._experts.mover_for(rows.dtype), sum(self._outward.sent)
-        output = _Combine.apply(rows, row_map, mover, live_rows).view(self.hidden_shape)
+        output = _Move.apply(rows, row_map, mover.combine, mover.gather, live_rows)
+        output = output.view(self.hidden_shape)
         return output if self.shared_experts is None else output + self.shared_experts.get_output()
 
     def _read_counts(self) -> None:
@@ -201,31 +199,21 @@ class _AllToAll(torch.autograd.Function):
         return ctx.exchange.reversed().run(grad, ctx.length), None, None
 
 
-class _Gather(torch.autograd.Function):
+class _Move(torch.autograd.Function):
+    """A gather or a combine. Each is the other's backward."""
+
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, row_map: RowMap, mover: Mover) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, row_map: RowMap, move: Move, back: Move, live: int) -> Any:
         ctx.save_for_backward(*row_map)
-        ctx.mover = mover
-        return mover.gather(tokens, row_map)
+        ctx.back, ctx.live = back, live
+        return move(rows, row_map)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.mover.combine(grad.contiguous(), RowMap(*ctx.saved_tensors)), None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, row_map: RowMap, mover: Mover, live_rows: int) -> Tensor:
-        ctx.save_for_backward(*row_map)
-        ctx.mover, ctx.live_rows = mover, live_rows
-        return mover.combine(rows, row_map)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        rows = ctx.mover.gather(grad.contiguous(), RowMap(*ctx.saved_tensors))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows = ctx.back(grad.contiguous(), RowMap(*ctx.saved_tensors))
         if torch.is_anomaly_enabled():  # Nothing else reads the padding, which may hold a NaN.
-            rows[ctx.live_rows :].zero_()
-        return rows, None, None, None
+            rows[ctx.live :].zero_()
+        return rows, None, None, None, None
 
 
 class _Routes(torch.autograd.Function):

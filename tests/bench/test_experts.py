@@ -199,8 +199,8 @@ def test_the_dense_ceilings_activation_kernel(activation):
     a = peers.activate(activation, h, probs[:, None])
     dh, dp = torch.autograd.grad(a, (h, probs), g)
     inputs = (activation, h.detach(), probs.detach())
-    torch.testing.assert_close(dense_activation.forward(*inputs), a)
-    torch.testing.assert_close(dense_activation.backward(*inputs, g), (dh, a, dp))
+    torch.testing.assert_close(dense_activation.in_one_pass(*inputs, None), [a])
+    torch.testing.assert_close(dense_activation.in_one_pass(*inputs, g), [dh, a, dp])
 
 
 def test_launches_are_tabled_by_shape_and_contestant():

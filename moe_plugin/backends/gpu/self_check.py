@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from moe_plugin.backends.engine import Engine
 from moe_plugin.backends.gpu import cache, capture
 from moe_plugin.backends.interface import AnyKernels, Problem
-from moe_plugin.errors import RunError, SettingError, quoted
+from moe_plugin.errors import RunError, require_choice
 from moe_plugin.installed import version_on_record
 
 Loader = Callable[[Problem, bool], AnyKernels]
@@ -39,26 +38,12 @@ class CrashError(NoVerdictError):
 
 def is_on() -> bool:
     switch = os.environ.get(_SWITCH) or "1"
-    if switch not in ("0", "1"):
-        raise SettingError(f"{_SWITCH}={switch!r} is not valid; use 0 or 1.")
+    require_choice(_SWITCH, switch, ("0", "1"))
     return switch == "1"
 
 
-def failure_here(engine: Engine, count_alignment: int, bias: bool, delay: bool) -> str | None:
-    """Why a library's small engine must not be trusted, or None. Its bugs raise exceptions."""
-    if not is_on():
-        return None
-    from moe_plugin.backends.gpu.trial import difference_in_library
-
-    refuse_during_capture(engine.problem)
-    try:
-        return difference_in_library(engine, count_alignment, bias, delay) or None
-    except Exception as error:
-        return quoted(error)
-
-
 def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
-    """The same for the kernels that `load` made, tried in another process under a time limit.
+    """Why the kernels that `load` made must not be trusted, or None. Another process tries them.
 
     One that hangs or faults takes that process's CUDA context with it, and not the training's.
     """
@@ -68,7 +53,10 @@ def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
     if (verdict := cache.read(entry)) is None:
         refuse_during_capture(problem)
         try:
-            verdict = _run_trials(load, problem)
+            try:
+                verdict = _run_trial(load, problem)
+            except CrashError:  # A busy file system or GPU is enough to kill a process, once.
+                verdict = _run_trial(load, problem)
         except NoVerdictError as error:  # not cached: the next start tries again
             return f"{error} (where a GPU takes only one process, set {_SWITCH}=0)"
         cache.write(entry, verdict)
@@ -91,14 +79,6 @@ def refuse_during_capture(problem: Problem) -> None:
             "The experts' first call is inside a CUDA graph's capture, where their backend cannot "
             "be checked; run a warm-up step before capturing."
         )
-
-
-def _run_trials(load: Loader, problem: Problem) -> bytes:
-    """A process that dies gets one more chance: a busy file system or GPU is enough to kill it."""
-    try:
-        return _run_trial(load, problem)
-    except CrashError:
-        return _run_trial(load, problem)
 
 
 def _run_trial(load: Loader, problem: Problem) -> bytes:

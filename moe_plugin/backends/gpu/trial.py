@@ -15,14 +15,7 @@ from moe_plugin.backends import step
 from moe_plugin.backends.engine import Destinations, Engine, Request, Wanted
 from moe_plugin.backends.fp8 import BLOCK
 from moe_plugin.backends.gpu.decoder_trial import difference_in_decoding
-from moe_plugin.backends.interface import (
-    AnyKernels,
-    Destination,
-    Mover,
-    Projection,
-    ProjectionDestinations,
-    Weights,
-)
+from moe_plugin.backends.interface import AnyKernels, Mover, Projection, Weights
 from moe_plugin.backends.six_gemms import SixGemms
 from moe_plugin.backends.step import Batch, Routing
 from moe_plugin.backends.torch.fp8 import TorchFp8Kernels
@@ -184,7 +177,7 @@ class RandomStep:
                 factors.append(each(out, rank, scale=2 ** -(rank.bit_length() // 2 + 1)))
         self._engine, self._grads = engine, grads
         self._request = Request(Weights(*weights).with_factors(problem.ranks, factors), wanted)
-        self._into = Destinations(*map(_added_to, grads))
+        self._into = Destinations.adding_to(grads)
 
     def run(self, batch: Batch, dy: Tensor, delay: bool = False) -> dict[str, Tensor]:
         engine, request, into = self._engine, self._request, self._into
@@ -197,11 +190,6 @@ class RandomStep:
         names = [f"d{kind}{i}" for i in (1, 2) if engine.problem.ranks[i - 1] for kind in "AB"]
         results |= {"dW1": dw1, "db1": db1} | dict(zip(names, dfactors, strict=True))
         return {name: value for name, value in results.items() if isinstance(value, Tensor)}
-
-
-def _added_to(grads: Projection) -> ProjectionDestinations:
-    sums = (None if each is None else Destination(each, True) for each in grads.parameters())
-    return ProjectionDestinations(*sums)
 
 
 def main(request: Path, verdict: Path) -> None:

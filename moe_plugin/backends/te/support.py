@@ -11,11 +11,13 @@ from moe_plugin.backends import Needs, UnavailableError
 from moe_plugin.backends.engine import determinism_is_asked_for
 from moe_plugin.backends.fp8 import BLOCK
 from moe_plugin.backends.gpu import self_check
+from moe_plugin.backends.gpu.trial import difference_in_library
 from moe_plugin.backends.interface import Problem, Projection
 from moe_plugin.backends.te import gate
 from moe_plugin.backends.te.engine import TEEngine
 from moe_plugin.backends.te.operations import Build, Operations
 from moe_plugin.backends.te.recipes import FUSED_ROW_ALIGNMENT, te_recipe
+from moe_plugin.errors import quoted
 
 _TO_FUSE = (
     " (it fuses mxfp8 and nvfp4 on Blackwell, given moe_mlp_glu_interleave_size=32 and, before "
@@ -79,8 +81,13 @@ def describe(engine: TEEngine) -> str:
 
 def self_check_failure(engine: TEEngine, needs: Needs) -> str | None:
     """Try a small engine with the real number of experts, and widths of the real alignment."""
-    real = engine.problem
+    if not self_check.is_on():
+        return None
+    self_check.refuse_during_capture(real := engine.problem)
     hidden, width = (BLOCK + size % BLOCK for size in (real.hidden_size, real.ffn_hidden_size))
     small = real._replace(hidden_size=hidden, ffn_hidden_size=math.lcm(width, real.interleave or 1))
-    engine = dataclasses.replace(engine, problem=small)
-    return self_check.failure_here(engine, engine.count_alignment, needs.bias, needs.delay_wgrad)
+    try:  # in this process, because TE's bugs raise exceptions
+        trial, alignment = dataclasses.replace(engine, problem=small), engine.count_alignment
+        return difference_in_library(trial, alignment, needs.bias, needs.delay_wgrad) or None
+    except Exception as error:
+        return quoted(error)

@@ -21,7 +21,7 @@ def _step(work: Workload, mark: Mark, is_mlp: bool) -> list[Tensor]:
 
     h = F.linear(x, w1, biases[0] if biases else None)
     # For the products alone, any contiguous matrix of the right shape will do.
-    a = _activation_forward(activation, h, probs) if is_mlp else h.view(-1, w2.shape[1])[: len(h)]
+    a = _activation(activation, h, probs)[0] if is_mlp else h.view(-1, w2.shape[1])[: len(h)]
     mark("fc1_forward")
     y = F.linear(a, w2)
     if biases:
@@ -29,7 +29,7 @@ def _step(work: Workload, mark: Mark, is_mlp: bool) -> list[Tensor]:
     mark("fc2_forward")
 
     g = dy @ w2
-    dh, a, dp = _activation_backward(activation, h, probs, g) if is_mlp else (h, g, probs)
+    dh, a, dp = _activation(activation, h, probs, g) if is_mlp else (h, g, probs)
     if biases:
         dp = dp + dy @ biases[1]
     mark("fc2_dgrad")
@@ -56,25 +56,19 @@ def _of_first_expert(work: Workload) -> tuple[list[Tensor], list[Tensor]]:
     return [work.parameters[n].data[0] for n in names], [work.main_grads[n][0] for n in names]
 
 
-def _activation_forward(activation: Activation, h: Tensor, probs: Tensor) -> Tensor:
-    if not h.is_cuda:
-        return activate(activation, h, probs[:, None])
-    from moe_plugin.bench.contestants import dense_activation
+def _activation(
+    activation: Activation, h: Tensor, probs: Tensor, g: Tensor | None = None
+) -> list[Tensor]:
+    """Return a or, given its gradient g, dh, a and dp."""
+    if h.is_cuda:
+        from moe_plugin.bench.contestants.dense_activation import in_one_pass
 
-    return dense_activation.forward(activation, h, probs)
-
-
-def _activation_backward(
-    activation: Activation, h: Tensor, probs: Tensor, g: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    if not h.is_cuda:
-        h, probs = h.detach().requires_grad_(), probs.detach().requires_grad_()
-        a = activate(activation, h, probs[:, None])
-        dh, dp = torch.autograd.grad(a, (h, probs), g)
-        return dh, a.detach(), dp
-    from moe_plugin.bench.contestants import dense_activation
-
-    return dense_activation.backward(activation, h, probs, g)
+        return in_one_pass(activation, h, probs, g)
+    if g is None:
+        return [activate(activation, h, probs[:, None])]
+    h, probs = h.detach().requires_grad_(), probs.detach().requires_grad_()
+    dh, dp = torch.autograd.grad(a := activate(activation, h, probs[:, None]), (h, probs), g)
+    return [dh, a.detach(), dp]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -14,24 +14,13 @@ from moe_plugin.backends.triton.kernels.activations import gated, pointwise
 _ROWS, _COLUMNS = 8, 256
 
 
-def forward(activation: Activation, h: Tensor, probs: Tensor) -> Tensor:
+def in_one_pass(activation: Activation, h: Tensor, probs: Tensor, g: Tensor | None) -> list[Tensor]:
+    """Return a or, given its gradient g, dh, a and dp."""
     a = h.new_empty(len(h), h.shape[1] // activation.halves)
-    _launch(activation, h, probs, a, None, None, None)
-    return a
-
-
-def backward(
-    activation: Activation, h: Tensor, probs: Tensor, g: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From g, the gradient of a: dh, the recomputed a, and dp."""
-    dh, a, dp = torch.empty_like(h), torch.empty_like(g), torch.empty_like(probs)
-    _launch(activation, h, probs, a, g, dh, dp)
-    return dh, a, dp
-
-
-def _launch(activation: Activation, h: Tensor, probs: Tensor, a: Tensor, *rest: object) -> None:
-    grid = (triton.cdiv(len(h), _ROWS),)
-    _kernel[grid](h, probs, a, *rest, len(h), a.shape[1], activation, _ROWS, _COLUMNS, num_warps=8)
+    dh, dp = (None, None) if g is None else (torch.empty_like(h), torch.empty_like(probs))
+    constants = a.shape[1], activation, _ROWS, _COLUMNS
+    _kernel[(triton.cdiv(len(h), _ROWS),)](h, probs, a, g, dh, dp, len(h), *constants, num_warps=8)
+    return [each for each in (dh, a, dp) if each is not None]
 
 
 @triton.jit

@@ -17,12 +17,7 @@ from moe_plugin.bench.kernel_step import kernel_step
 from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import FP8_SUFFIX, Result, Task, compare, uses_grad
 from moe_plugin.bench.timing import Mark, Step, unmarked
-from moe_plugin.bench.workload import (
-    Counts,
-    Workload,
-    checked_error,
-    poisoned_memory,
-)
+from moe_plugin.bench.workload import Counts, Workload, checked_error, poisoned_memory
 from moe_plugin.installed import current_device
 
 _BARE = (*CEILINGS, deepgemm.NAME)  # GEMMs with no autograd around them

@@ -12,11 +12,7 @@ from moe_plugin.bench.modes.experts import autograd_step
 from moe_plugin.bench.race import Race
 from moe_plugin.bench.results import Result, Task, compare
 from moe_plugin.bench.timing import Mark, Step, unmarked
-from moe_plugin.bench.workload import (
-    Workload,
-    checked_error,
-    keep_main_grad,
-)
+from moe_plugin.bench.workload import Workload, checked_error, move_grad
 from moe_plugin.errors import SettingError
 from moe_plugin.installed import current_device
 
@@ -66,13 +62,12 @@ class _Layer:
         self.layer = (rivals if name in rivals.RIVALS else stock).moe_layer(name, work)
         self.tokens = work.shape.rows // stock.top_k(work)
         self.counts = work.balanced  # until `outcome` has seen the router's
-        self.router_grads = []
         generator = torch.Generator().manual_seed(0)  # the same router for everyone
         for parameter in self.layer.router.to(work.device).parameters():
             values = torch.randn(parameter.shape, generator=generator) / work.x.shape[1] ** 0.5
             parameter.data.copy_(values)
-            self.router_grads.append(torch.zeros_like(parameter, dtype=torch.float32))
-            keep_main_grad(parameter, self.router_grads[-1])
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+            move_grad(parameter, parameter.main_grad)
 
     def step(self, mark: Mark) -> list[Any]:
         x = self.work.x[: self.tokens, None].detach().requires_grad_()
@@ -98,4 +93,5 @@ class _Layer:
 
         with self.work.collecting_grads(), self.layer.router.register_forward_hook(note_counts):
             outputs = self.step(unmarked)
-        return [*outputs, *self.router_grads, *self.work.main_grads.values()]
+        router_grads = [parameter.main_grad for parameter in self.layer.router.parameters()]
+        return [*outputs, *router_grads, *self.work.main_grads.values()]

@@ -180,7 +180,6 @@ def test_a_fault_stays_in_its_process(load, reason, tmp_path, tmp_path_factory, 
             while not reached.exists() and self.poll() is None:
                 time.sleep(0.02)
 
-    monkeypatch.setattr(self_check, "_run_trials", self_check._run_trial)  # once is enough
     monkeypatch.setenv("HANG_REACHED", str(reached))
     monkeypatch.setattr(subprocess, "Popen", TimedFromTheHang)
     monkeypatch.setattr(self_check, "TIME_LIMIT", 0.5)
@@ -195,7 +194,7 @@ def test_the_switch(monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "0")
     assert failure_of(faulty_backends.crashes) is None
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "off")
-    with pytest.raises(ValueError, match="MOE_PLUGIN_SELF_CHECK='off' is not valid; use 0 or 1"):
+    with pytest.raises(ValueError, match="MOE_PLUGIN_SELF_CHECK='off' is not supported; use one"):
         failure_of(faulty_backends.sound)
 
 
