@@ -3,7 +3,6 @@
 The time limits of a group add up to at most `GROUP_SECONDS`, so that it fits in a ten-minute job.
 """
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -20,8 +19,11 @@ def package(name: str) -> Need:
 
 
 def _nvidia_gpu(*majors: int, otherwise: str) -> Need:
-    gpu = functools.partial(torch.cuda.get_device_properties, 0)
-    return lambda: None if not torch.version.hip and gpu().major in majors else otherwise
+    def lack() -> str | None:
+        major = None if torch.version.hip else torch.cuda.get_device_properties(0).major
+        return None if major in majors else otherwise
+
+    return lack
 
 
 cuda_kernels = _nvidia_gpu(8, 9, otherwise="the cuda backend has no kernels for this GPU")

@@ -103,7 +103,7 @@ class TEEngine:
     ) -> Dgrads:
         assert isinstance(saved.memo, _Memo)
         assert not isinstance(saved.x, GroupedTensor)
-        (step, views), dy = saved.memo, sorted_copy(self.mover, dy)
+        (step, views), dy = saved.memo, sorted_copy(self.mover, dy).detach()
         x = None if saved.x is None else sorted_copy(self.mover, saved.x).detach()
         if not step.refit(saved.counts):  # A recomputation has routed differently.
             if x is None:
