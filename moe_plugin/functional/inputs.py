@@ -40,7 +40,7 @@ def counts_as_tensor(counts: Tensor | Sequence[int] | None) -> Tensor:
 
 def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     _check_places(problem, x=x, probs=probs)
-    x = _checked_matrix(problem, "x", x, "rows")
+    x = _checked_matrix(problem, "x", x, "[rows, {}], sorted by expert")
     if probs.shape != x.shape[:1]:
         raise ValueError(
             f"probs has shape {tuple(probs.shape)}; pass one probability for each row of x, "
@@ -54,7 +54,7 @@ def _checked_rows(problem: Problem, x: Tensor, probs: Tensor) -> tuple[Tensor, T
 def _checked_routes(problem: Problem, tokens: Tensor, routing: Routing, weights: Tensor) -> Batch:
     indices, top_k = routing.indices, routing.top_k
     _check_places(problem, tokens=tokens, indices=indices, weights=weights)
-    tokens = _checked_matrix(problem, "tokens", tokens, "tokens")
+    tokens = _checked_matrix(problem, "tokens", tokens, "[tokens, {}]")
     if indices.dim() != 2 or len(indices) != len(tokens) or weights.shape != indices.shape:
         raise ValueError(
             f"indices has shape {tuple(indices.shape)} and weights {tuple(weights.shape)}; pass "
@@ -97,10 +97,10 @@ def _check_places(problem: Problem, **tensors: Tensor) -> None:
             )
 
 
-def _checked_matrix(problem: Problem, name: str, rows: Tensor, length: str) -> Tensor:
+def _checked_matrix(problem: Problem, name: str, rows: Tensor, expected: str) -> Tensor:
     if rows.dim() != 2 or rows.shape[1] != problem.hidden_size:
         shape = tuple(rows.shape)
-        raise ValueError(f"{name} has shape {shape}; pass [{length}, {problem.hidden_size}].")
+        raise ValueError(f"{name} has shape {shape}; pass {expected.format(problem.hidden_size)}.")
     if rows.dtype == problem.dtype:
         return rows.contiguous()
     if not (rows.is_floating_point() and _autocast_dtype(rows) == problem.dtype):

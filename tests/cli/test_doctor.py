@@ -51,7 +51,8 @@ def test_text_tells_a_backend_that_crashes_from_one_that_auto_passes_by(doctor, 
 def test_bad_input(doctor, monkeypatch):
     assert "Cannot read absent.yaml" in doctor("absent.yaml", status=2).err
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "no")
-    assert "MOE_PLUGIN_SELF_CHECK='no' is not supported; use one of '0'" in doctor(status=2).err
+    error = doctor(status=2).err
+    assert "MOE_PLUGIN_SELF_CHECK='no' is not supported; use one of '0', '1'" in error
 
 
 def test_a_transformers_folder_is_judged_as_one_ranks_share(doctor, tmp_path):

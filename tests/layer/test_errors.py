@@ -38,7 +38,7 @@ def test_construction(options, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"x": torch.ones(5, 9)}, "x has shape (5, 9); pass [rows, 8]"),
+        ({"x": torch.ones(5, 9)}, "x has shape (5, 9); pass [rows, 8], sorted by expert"),
         ({"x": torch.ones(1, 5, 8)}, "x has shape (1, 5, 8); pass [rows, 8]"),
         (
             {"x": torch.ones(5, 8).half()},

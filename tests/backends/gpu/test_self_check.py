@@ -194,7 +194,8 @@ def test_the_switch(monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "0")
     assert failure_of(faulty_backends.crashes) is None
     monkeypatch.setenv("MOE_PLUGIN_SELF_CHECK", "off")
-    with pytest.raises(ValueError, match="MOE_PLUGIN_SELF_CHECK='off' is not supported; use one"):
+    message = "MOE_PLUGIN_SELF_CHECK='off' is not supported; use one of '0', '1'"
+    with pytest.raises(ValueError, match=message):
         failure_of(faulty_backends.sound)
 
 
