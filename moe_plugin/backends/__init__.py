@@ -156,7 +156,7 @@ def load_backend(name: str, problem: Problem, needs: Needs, named: bool) -> tupl
 
 
 def environment() -> object:
-    """Changes whenever one of the variables does."""
+    """Return a value that changes with any environment variable that affects an engine."""
     # Every call comes here, and `os.environ.get` takes a microsecond for a name that is unset.
     return (*map(vars(os.environ)["_data"].get, _ENCODED_VARIABLES),)
 

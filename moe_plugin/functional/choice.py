@@ -39,7 +39,7 @@ class EngineChoice(NamedTuple):
 
 
 class EngineMemo:
-    """One layer's. To see that nothing has changed is quicker than to look the engine up again."""
+    """Remembers one layer's engine, since checking for changes is quicker than a new lookup."""
 
     def __init__(self) -> None:
         self._found: tuple[object, Engine] | None = None  # with all that decided it

@@ -152,8 +152,8 @@ class GradientGuard(Tensor):
         self.read().data = value
 
 
-# Making a guard takes the host longer than all else that a step does for a parameter. So that of a
-# `main_grad` is kept here between steps, by the buffer's `id`, until the buffer is freed.
+# Making a guard is the largest host cost that a step has for a parameter, so each `main_grad`'s
+# guard is reused between steps. It is stored under the buffer's `id` until the buffer is freed.
 _spares: dict[int, GradientGuard] = {}
 
 

@@ -55,7 +55,7 @@ def failure_apart(name: str, load: Loader, kernels: AnyKernels) -> str | None:
         try:
             try:
                 verdict = _run_trial(load, problem)
-            except CrashError:  # A busy file system or GPU is enough to kill a process, once.
+            except CrashError:  # Try once more: a busy file system or GPU may be the cause.
                 verdict = _run_trial(load, problem)
         except NoVerdictError as error:  # not cached: the next start tries again
             return f"{error} (where a GPU takes only one process, set {_SWITCH}=0)"

@@ -59,7 +59,7 @@ def _of_first_expert(work: Workload) -> tuple[list[Tensor], list[Tensor]]:
 def _activation(
     activation: Activation, h: Tensor, probs: Tensor, g: Tensor | None = None
 ) -> list[Tensor]:
-    """Return a or, given its gradient g, dh, a and dp."""
+    """Return [a] for forward. For backward, pass g, the gradient of a, and get [dh, a, dp]."""
     if h.is_cuda:
         from moe_plugin.bench.contestants.dense_activation import in_one_pass
 

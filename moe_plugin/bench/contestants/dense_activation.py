@@ -15,7 +15,7 @@ _ROWS, _COLUMNS = 8, 256
 
 
 def in_one_pass(activation: Activation, h: Tensor, probs: Tensor, g: Tensor | None) -> list[Tensor]:
-    """Return a or, given its gradient g, dh, a and dp."""
+    """Return [a] for forward. For backward, pass g, the gradient of a, and get [dh, a, dp]."""
     a = h.new_empty(len(h), h.shape[1] // activation.halves)
     dh, dp = (None, None) if g is None else (torch.empty_like(h), torch.empty_like(probs))
     constants = a.shape[1], activation, _ROWS, _COLUMNS
